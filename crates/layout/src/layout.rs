@@ -1,0 +1,218 @@
+//! What a rank declares about its part of a tensor.
+
+use std::ops::Range;
+
+use crate::region::{dot, overlap};
+use crate::rule::share;
+use crate::{
+    Cut, Dims, FlatCut, LayoutError, Mesh, Piece, Placement, Region, Result, Rule, Shard,
+    element_count, ensure, row_major_strides, tiling,
+};
+
+/// How a tensor is laid out over ranks.
+///
+/// [`Layout::on`] starts a regular layout, which every rank declares alike. Its splits apply in the
+/// order of the calls, each to what the earlier ones left, and unused mesh axes replicate. The
+/// other constructors say what this rank alone holds.
+///
+/// A layout is checked when it is used, so that a bad one gives the same error on every rank.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Layout(pub(crate) Kind);
+
+/// The forms of a [`Layout`].
+#[derive(Debug, Clone, PartialEq)]
+pub enum Kind {
+    /// All of the tensor, with no claim about the other ranks' copies.
+    Whole,
+    /// This rank's own tensor.
+    PerRank,
+    /// A regular layout.
+    Rule(Rule),
+    /// A member of a [`Flat`](crate::Flat), placed in the rank's whole share of the buffer. The
+    /// padding after it reaches to the given position.
+    Member(Rule, usize),
+    /// Dense boxes, one after another.
+    Boxes(Vec<Region>),
+    /// A local shape, and boxes with their offsets in it.
+    Placed(Dims, Vec<(Region, Dims)>),
+    /// Row-major positions.
+    FlatRange(Range<usize>),
+    /// A mistake made while building, kept until it can be reported.
+    Invalid(LayoutError),
+}
+
+impl Layout {
+    /// Replicated on every rank of `mesh`, until splits are added.
+    pub fn on(mesh: &Mesh) -> Self {
+        Self(Kind::Rule(Rule::replicated(mesh.clone())))
+    }
+
+    /// This rank has all of the tensor. Other ranks' copies are compared with it in full when
+    /// saving: equal ones are stored once, and unequal ones are all kept.
+    pub fn whole() -> Self {
+        Self(Kind::Whole)
+    }
+
+    /// Each rank has a tensor of its own, of any shape, which returns to that rank.
+    pub fn per_rank() -> Self {
+        Self(Kind::PerRank)
+    }
+
+    /// This rank has these boxes, each dense, one after another in its buffer.
+    pub fn boxes(regions: impl IntoIterator<Item = Region>) -> Self {
+        Self(Kind::Boxes(regions.into_iter().collect()))
+    }
+
+    /// This rank has these boxes, each at an offset in a local tensor of `local_shape`. The rest
+    /// of the local tensor is neither saved nor written.
+    pub fn placed_boxes<O: AsRef<[usize]>>(
+        local_shape: impl AsRef<[usize]>,
+        boxes: impl IntoIterator<Item = (Region, O)>,
+    ) -> Self {
+        let boxes = boxes.into_iter().map(|(region, at)| (region, at.as_ref().into())).collect();
+        Self(Kind::Placed(local_shape.as_ref().into(), boxes))
+    }
+
+    /// This rank has these row-major positions of the tensor.
+    pub fn flat_range(range: Range<usize>) -> Self {
+        Self(Kind::FlatRange(range))
+    }
+
+    /// Splits `dim` along `axis` by torch's ceiling rule: 5 rows on 4 ranks are 2, 2, 1 and 0.
+    #[must_use]
+    pub fn split(self, axis: &str, dim: usize) -> Self {
+        self.cut(axis, Placement::Split { dim })
+    }
+
+    /// Divides `dim` into `parts` by the ceiling rule and splits each along `axis`. A rank holds
+    /// its share of each part, joined in order.
+    #[must_use]
+    pub fn split_strided(self, axis: &str, dim: usize, parts: usize) -> Self {
+        self.cut(axis, Placement::Strided { dim, parts })
+    }
+
+    /// Splits each fused section of `dim` (Q, K and V, say) along `axis`. A rank holds its share
+    /// of each section, joined in order.
+    #[must_use]
+    pub fn split_sections(self, axis: &str, dim: usize, sections: impl AsRef<[usize]>) -> Self {
+        self.cut(axis, Placement::Sections { dim, sections: sections.as_ref().to_vec() })
+    }
+
+    /// Keeps the tensor on the ranks at `index` of `axis`: a pipeline stage, or an expert's ranks.
+    /// The other ranks leave it out of their state, or give an empty buffer.
+    #[must_use]
+    pub fn only(self, axis: &str, index: usize) -> Self {
+        self.cut(axis, Placement::Only { index })
+    }
+
+    /// Lengthens `dim` to `len` before any split. Padding is never saved, and loads as zeros.
+    #[must_use]
+    pub fn pad(self, dim: usize, len: usize) -> Self {
+        self.edit(|rule| {
+            rule.padding.push((dim, len));
+            Ok(())
+        })
+    }
+
+    /// Flattens what the splits left into a buffer of `len` elements, from position `start`, and
+    /// splits that buffer along `axis`. A rank's local buffer is the part of its share that this
+    /// tensor occupies. [`Flat`](crate::Flat) does the bookkeeping for a whole buffer.
+    #[must_use]
+    pub fn split_flat(self, axis: &str, start: usize, len: usize) -> Self {
+        self.edit(|rule| {
+            ensure!(rule.flat.is_none(), "a layout can be flattened only once");
+            rule.flat = Some(FlatCut { axis: rule.mesh.axis(axis)?, start, len: Some(len) });
+            Ok(())
+        })
+    }
+
+    /// What `rank` holds of a tensor of `shape`.
+    pub fn shard(&self, shape: impl AsRef<[usize]>, rank: usize) -> Result<Shard> {
+        let shape = shape.as_ref();
+        let count = element_count(shape)?;
+        match &self.0 {
+            Kind::Whole | Kind::PerRank => Ok(Shard::packed(shape, vec![Region::whole(shape)])),
+            Kind::Rule(rule) => rule.check(shape).map(|()| rule.shard(shape, rank)),
+            Kind::Member(rule, end) => rule.check(shape).map(|()| member(rule, *end, shape, rank)),
+            Kind::Boxes(regions) => {
+                let mut total = 0;
+                for region in regions.iter().filter(|region| !region.is_empty()) {
+                    region.check_within(shape)?;
+                    total = element_count(&[total + region.len()])?;
+                }
+                Ok(Shard::packed(shape, regions.clone()))
+            }
+            Kind::Placed(local, boxes) => placed(shape, local, boxes),
+            Kind::FlatRange(range) => {
+                ensure!(
+                    range.is_empty() || range.end <= count,
+                    "flat range {range:?} overruns the {count} elements of shape {shape:?}"
+                );
+                let mut shard = Shard::new(shape, &[range.len()], true);
+                let regions = Region::of_flat_range(shape, range.clone());
+                shard.pieces = Shard::packed(shape, regions).pieces;
+                Ok(shard)
+            }
+            Kind::Invalid(error) => Err(error.clone()),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn kind(&self) -> &Kind {
+        &self.0
+    }
+
+    fn cut(self, axis: &str, placement: Placement) -> Self {
+        self.edit(|rule| {
+            ensure!(rule.flat.is_none(), "`split_flat` must be the last step of a layout");
+            rule.cuts.push(Cut { axis: rule.mesh.axis(axis)?, placement });
+            Ok(())
+        })
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Rule) -> Result<()>) -> Self {
+        let outcome = match &mut self.0 {
+            Kind::Rule(rule) => change(rule),
+            Kind::Invalid(_) => Ok(()),
+            _ => Err(LayoutError("splits and padding need a layout made by `Layout::on`".into())),
+        };
+        outcome.map_or_else(|error| Self(Kind::Invalid(error)), |()| self)
+    }
+}
+
+impl From<&Layout> for Layout {
+    fn from(layout: &Layout) -> Self {
+        layout.clone()
+    }
+}
+
+fn member(rule: &Rule, end: usize, shape: &[usize], rank: usize) -> Shard {
+    let mut shard = rule.shard(shape, rank);
+    if let (Some(flat), Some(coordinates)) = (&rule.flat, rule.mesh.locate(rank)) {
+        let buffer = 0..flat.len.unwrap_or(end);
+        let mine = share(buffer, rule.mesh.shape()[flat.axis], coordinates[flat.axis]);
+        let gap = overlap(&mine, &(flat.start + shape.iter().product::<usize>()..end));
+        let gap = gap.start - mine.start..gap.end - mine.start;
+        shard.embed(flat.start.saturating_sub(mine.start), mine.len(), gap);
+    }
+    shard
+}
+
+fn placed(shape: &[usize], local: &[usize], boxes: &[(Region, Dims)]) -> Result<Shard> {
+    element_count(local)?;
+    let strides = row_major_strides(local);
+    let mut shard = Shard::new(shape, local, false);
+    let mut places = Vec::new();
+    for (region, at) in boxes.iter().filter(|(region, _)| !region.is_empty()) {
+        let place = Region::new(at, region.shape());
+        region.check_within(shape)?;
+        place.check_within(local)?;
+        let origin = dot(at, &strides);
+        shard.pieces.push(Piece { region: region.clone(), origin, strides: strides.clone() });
+        places.push(place);
+    }
+    match tiling::find_overlap(local, &places) {
+        Some(shared) => Err(LayoutError(format!("two boxes share {shared} of the local tensor"))),
+        None => Ok(shard),
+    }
+}

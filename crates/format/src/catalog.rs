@@ -1,0 +1,250 @@
+//! What a state consists of and which rank holds what, wherever the bytes are.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use shardkeep_layout::{
+    Dims, Distribution, MAX_RANKS, Mesh, Region, Rule, Spread, element_count, tile_shape,
+};
+
+use crate::{
+    DType, KeyPath, MAX_CHUNK_BYTES, MAX_VALUE_BYTES, Result, Value, check_tree, ensure, invalid,
+};
+
+/// A state tree without its tensors' bytes.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Catalog {
+    /// The number of ranks that it is laid out for.
+    pub world_size: usize,
+    /// The main mesh.
+    pub mesh: Mesh,
+    /// The training step, if known.
+    pub step: Option<u64>,
+    /// The tree's leaves, in order.
+    pub leaves: Vec<Leaf>,
+    /// The arrays that leaves refer to by position.
+    pub arrays: Vec<Array>,
+    /// Free text.
+    pub metadata: BTreeMap<String, String>,
+}
+
+/// A leaf of the tree.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(missing_docs)]
+pub struct Leaf {
+    pub path: KeyPath,
+    pub content: Content,
+}
+
+/// What a leaf is.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Content {
+    /// An array. Tied tensors name the same one.
+    Tensor(usize),
+    /// A small value.
+    Value(Value),
+    /// An array of bytes that encode a value.
+    LargeValue(usize),
+    /// Copies that belong to single ranks.
+    PerRank(PerRank),
+}
+
+/// A leaf of which ranks have copies of their own.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PerRank {
+    /// The size of the job that the copies came from.
+    pub world_size: usize,
+    /// That job's main mesh.
+    pub mesh: Mesh,
+    /// Whether each copy is an encoded value.
+    pub is_value: bool,
+    /// The copies.
+    pub stacks: Vec<Stack>,
+}
+
+/// Copies of equal type and shape, stacked along a new first dimension of one array.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Stack {
+    /// The rank of each row, ascending.
+    pub ranks: Vec<usize>,
+    /// The array.
+    pub array: usize,
+    /// The shape of the tensor that each copy is a box of.
+    pub shape: Dims,
+    /// That box: the whole tensor, except where replicas of a split tensor differed.
+    pub region: Region,
+}
+
+/// A stored tensor.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(missing_docs)]
+pub struct Array {
+    pub dtype: DType,
+    pub shape: Dims,
+    pub distribution: Arc<Distribution>,
+    /// The shape of its chunks.
+    pub tile: Dims,
+    pub spread: Spread,
+}
+
+impl Array {
+    /// An array whose first holders store all of it. `distribution` must fit `shape`.
+    pub fn new(dtype: DType, shape: &[usize], distribution: Arc<Distribution>) -> Self {
+        let tile = tile_shape(&distribution.largest_shard(shape), dtype.size());
+        Self { dtype, shape: shape.into(), distribution, tile, spread: Spread::default() }
+    }
+
+    /// Its size in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+}
+
+impl Stack {
+    /// The box of the array that is the copy in `row`.
+    pub fn row(&self, row: usize) -> Region {
+        Region::from_ranges(
+            std::iter::once(row..row + 1).chain(self.region.shape().iter().map(|&len| 0..len)),
+        )
+    }
+}
+
+impl PerRank {
+    /// The copies of `rank`: each stack that has one, and its row.
+    pub fn copies_of(&self, rank: usize) -> impl Iterator<Item = (&Stack, usize)> {
+        self.stacks.iter().filter_map(move |it| Some((it, it.ranks.binary_search(&rank).ok()?)))
+    }
+}
+
+impl Content {
+    /// The arrays that it refers to.
+    pub fn arrays(&self) -> Vec<usize> {
+        match self {
+            Self::Tensor(array) | Self::LargeValue(array) => vec![*array],
+            Self::Value(_) => Vec::new(),
+            Self::PerRank(per_rank) => per_rank.stacks.iter().map(|stack| stack.array).collect(),
+        }
+    }
+}
+
+impl Catalog {
+    /// An empty tree on the ranks of `mesh`.
+    pub fn new(mesh: Mesh) -> Self {
+        let (leaves, arrays, metadata) = Default::default();
+        Self { world_size: mesh.size(), mesh, step: None, leaves, arrays, metadata }
+    }
+
+    /// Adds an array, and returns its position.
+    pub fn push_array(&mut self, array: Array) -> usize {
+        self.arrays.push(array);
+        self.arrays.len() - 1
+    }
+
+    /// The bytes of all arrays. Replicas and ties count once.
+    pub fn raw_bytes(&self) -> u64 {
+        self.arrays.iter().fold(0, |sum, array| sum.saturating_add(array.byte_len() as u64))
+    }
+
+    /// The first leaf that refers to `array`.
+    pub fn leaf_of(&self, array: usize) -> Option<&Leaf> {
+        self.leaves.iter().find(|leaf| leaf.content.arrays().contains(&array))
+    }
+
+    /// Says that `rank` of a job of `world_size` holds everything, and no other rank anything.
+    pub fn move_to(&mut self, rank: usize, world_size: usize) {
+        let rule = Rule::replicated(Mesh::line(1).with_ranks([rank]));
+        let distribution = Arc::new(Distribution::Rule(rule));
+        for array in &mut self.arrays {
+            *array = Array::new(array.dtype, &array.shape, distribution.clone());
+        }
+        (self.world_size, self.mesh) = (world_size, Mesh::line(world_size));
+    }
+
+    /// Checks everything that other code takes for granted.
+    pub fn check(&self) -> Result<()> {
+        check_world(&self.mesh, self.world_size)?;
+        check_tree(self.leaves.iter().map(|leaf| &leaf.path))?;
+        let (mut fitted, mut in_world) = (HashSet::new(), HashSet::new());
+        for array in &self.arrays {
+            element_count(&array.shape)?;
+            let shared = Arc::as_ptr(&array.distribution);
+            if fitted.insert((shared, &array.shape)) {
+                array.distribution.check(&array.shape)?;
+            }
+            if in_world.insert(shared) {
+                self.check_holders(&array.distribution)?;
+            }
+            let tile_bytes = element_count(&array.tile)? * array.dtype.size();
+            ensure!(
+                array.tile.len() == array.shape.len()
+                    && (1..=MAX_CHUNK_BYTES).contains(&tile_bytes),
+                "tile {:?} does not suit shape {:?}",
+                array.tile,
+                array.shape
+            );
+            ensure!(array.spread.is_valid(), "an array's spread is out of range");
+        }
+        let named = |leaf: &Leaf| {
+            self.check_content(&leaf.content).map_err(|e| invalid(format!("{}: {e}", leaf.path)))
+        };
+        self.leaves.iter().try_for_each(named)
+    }
+
+    fn check_holders(&self, distribution: &Distribution) -> Result<()> {
+        match distribution {
+            Distribution::Rule(rule) => Ok(rule.mesh.check_in_world(self.world_size)?),
+            Distribution::Table(parts) => {
+                parts.iter().try_for_each(|part| check_ranks(&part.holders, self.world_size))
+            }
+        }
+    }
+
+    fn check_content(&self, content: &Content) -> Result<()> {
+        let known = content.arrays().iter().all(|&array| array < self.arrays.len());
+        ensure!(known, "it refers to an array that is not listed");
+        let check_value = |dtype: DType, shape: &[usize]| {
+            let fits = dtype == DType::U8 && matches!(shape, [len] if *len <= MAX_VALUE_BYTES);
+            ensure!(fits, "a value cannot be stored as {dtype} {shape:?}");
+            Ok(())
+        };
+        match content {
+            Content::Tensor(_) | Content::Value(_) => Ok(()),
+            Content::LargeValue(array) => {
+                check_value(self.arrays[*array].dtype, &self.arrays[*array].shape)
+            }
+            Content::PerRank(per_rank) => {
+                check_world(&per_rank.mesh, per_rank.world_size)?;
+                ensure!(!per_rank.stacks.is_empty(), "no rank has a copy");
+                per_rank.stacks.iter().try_for_each(|stack| {
+                    let array = &self.arrays[stack.array];
+                    check_ranks(&stack.ranks, per_rank.world_size)?;
+                    element_count(&stack.shape)?;
+                    stack.region.check_within(&stack.shape)?;
+                    let expected = Some((&stack.ranks.len(), stack.region.shape()));
+                    ensure!(
+                        array.shape.split_first() == expected,
+                        "its copies have the wrong shape"
+                    );
+                    if per_rank.is_value {
+                        ensure!(stack.region.shape() == &stack.shape[..], "a value is split");
+                        check_value(array.dtype, &stack.shape)?;
+                    }
+                    Ok(())
+                })
+            }
+        }
+    }
+}
+
+fn check_world(mesh: &Mesh, world_size: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&world_size), "world size {world_size} is out of range");
+    Ok(mesh.check_in_world(world_size)?)
+}
+
+fn check_ranks(ranks: &[usize], world_size: usize) -> Result<()> {
+    ensure!(
+        ranks.is_sorted_by(|a, b| a < b) && ranks.last().is_some_and(|&last| last < world_size),
+        "a list of ranks is empty, out of order or out of range"
+    );
+    Ok(())
+}

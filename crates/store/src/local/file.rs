@@ -1,0 +1,123 @@
+//! Reading and writing one local file: direct where that is possible, and buffered otherwise.
+
+use std::fs::{File, OpenOptions};
+use std::io::{ErrorKind, Result};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use super::system;
+use crate::{AlignedBuffer, FileReader, FileWriter};
+
+/// Direct I/O on every common device accepts multiples of this.
+const BLOCK: usize = 4096;
+/// Below this, the page cache's batching is worth more than the copy that direct I/O saves.
+const MIN_DIRECT_FILE: u64 = 8 << 20;
+const MIN_DIRECT_READ: usize = 128 << 10;
+
+pub(super) struct Writer {
+    file: File,
+    direct: Option<File>,
+}
+
+impl Writer {
+    pub(super) fn new(file: File, path: &Path, size_hint: u64, direct_io: bool) -> Self {
+        let wanted = direct_io && size_hint >= MIN_DIRECT_FILE && !system::is_memory(&file);
+        let open = || system::open_direct(OpenOptions::new().write(true), path, &file);
+        let direct = wanted.then(open).flatten();
+        if direct.is_some() {
+            // Direct writes that lengthen a file run one at a time.
+            system::reserve(&file, size_hint);
+        }
+        Self { file, direct }
+    }
+}
+
+impl FileWriter for Writer {
+    fn alignment(&self) -> usize {
+        if self.direct.is_some() { BLOCK } else { 1 }
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let is_aligned =
+            (offset as usize | bytes.len() | bytes.as_ptr().addr()).is_multiple_of(BLOCK);
+        if let Some(direct) = self.direct.as_ref().filter(|_| is_aligned) {
+            match direct.write_all_at(bytes, offset) {
+                // Some file systems accept the flag, and then refuse the transfer.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                outcome => return outcome,
+            }
+        }
+        self.file.write_all_at(bytes, offset)?;
+        system::start_write_back(&self.file, offset, bytes.len());
+        Ok(())
+    }
+
+    fn finish(&self, size: u64) -> Result<()> {
+        self.file.set_len(size)?;
+        self.file.sync_all()
+    }
+}
+
+pub(super) struct Reader {
+    file: File,
+    path: PathBuf,
+    size: u64,
+    /// Opened at the first long read that misses the cache.
+    direct: OnceLock<Option<File>>,
+}
+
+impl Reader {
+    pub(super) fn new(file: File, path: &Path, size: u64, direct_io: bool) -> Self {
+        let direct = if direct_io { OnceLock::new() } else { OnceLock::from(None) };
+        Self { file, path: path.to_owned(), size, direct }
+    }
+
+    /// Reads whole blocks until `needed` bytes have come. The file may end inside the last block.
+    fn read_direct(&self, offset: u64, blocks: &mut [u8], needed: usize) -> Result<()> {
+        let open = || system::open_direct(OpenOptions::new().read(true), &self.path, &self.file);
+        let direct = self.direct.get_or_init(open).as_ref().ok_or(ErrorKind::InvalidInput)?;
+        let mut done = 0;
+        while done < needed {
+            match direct.read_at(&mut blocks[done..], offset + done as u64) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => done += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl FileReader for Reader {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(bytes, offset)
+    }
+
+    fn is_cached(&self, offset: u64, len: usize) -> bool {
+        system::is_cached(&self.file, offset + len as u64 / 2)
+    }
+
+    fn read_span<'a>(
+        &self,
+        offset: u64,
+        len: usize,
+        buffer: &'a mut AlignedBuffer,
+    ) -> Result<&'a [u8]> {
+        let lead = offset as usize % BLOCK;
+        let blocks = buffer.first((lead + len).next_multiple_of(BLOCK))?;
+        if len >= MIN_DIRECT_READ {
+            match self.read_direct(offset - lead as u64, blocks, lead + len) {
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                outcome => return outcome.map(|()| &blocks[lead..lead + len]),
+            }
+        }
+        self.read_at(offset, &mut blocks[..len])?;
+        Ok(&blocks[..len])
+    }
+}

@@ -1,0 +1,100 @@
+//! The store on a mounted file system.
+
+mod file;
+mod system;
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{Error, ErrorKind, Result};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use crate::{FileReader, FileWriter, Store};
+use file::{Reader, Writer};
+
+/// Files on a mounted file system.
+#[derive(Debug, Clone, Copy)]
+pub struct LocalStore {
+    /// Whether large transfers bypass the page cache where the file system allows it.
+    pub direct_io: bool,
+}
+
+impl Default for LocalStore {
+    fn default() -> Self {
+        Self { direct_io: true }
+    }
+}
+
+impl Store for LocalStore {
+    fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>> {
+        let file = OpenOptions::new().write(true).create_new(true).open(path)?;
+        Ok(Box::new(Writer::new(file, path, size_hint, self.direct_io)))
+    }
+
+    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
+        Ok(Box::new(Writer::new(OpenOptions::new().write(true).open(path)?, path, 0, false)))
+    }
+
+    fn open(&self, path: &Path) -> Result<Box<dyn FileReader>> {
+        // Opening a named pipe would wait for its writer for ever.
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let metadata = file.metadata()?;
+        if metadata.is_dir() {
+            return Err(ErrorKind::IsADirectory.into());
+        }
+        if !metadata.is_file() {
+            return Err(Error::new(ErrorKind::InvalidInput, "not a regular file"));
+        }
+        Ok(Box::new(Reader::new(file, path, metadata.len(), self.direct_io)))
+    }
+
+    fn list(&self, folder: &Path) -> Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn make_folder(&self, folder: &Path) -> Result<bool> {
+        let is_missing = |path: &&Path| !or_current(path).is_dir();
+        let missing: Vec<_> = folder.ancestors().take_while(is_missing).collect();
+        fs::create_dir_all(folder)?;
+        // A folder that exists may come from a writer that died before it synced the parent.
+        for parent in folder.ancestors().skip(1).take(missing.len().max(1)) {
+            match self.sync_folder(parent) {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && missing.is_empty() => {
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(!missing.is_empty())
+    }
+
+    fn sync_folder(&self, folder: &Path) -> Result<()> {
+        match File::open(or_current(folder))?.sync_all() {
+            // Some network file systems have no such call, and change names synchronously.
+            Err(e) if matches!(e.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_folder(&self, folder: &Path) -> Result<()> {
+        fs::remove_dir(folder)
+    }
+
+    fn is_memory(&self, folder: &Path) -> bool {
+        File::open(or_current(folder)).is_ok_and(|folder| system::is_memory(&folder))
+    }
+}
+
+/// The parent of a relative name is the empty path, which system calls refuse.
+fn or_current(folder: &Path) -> &Path {
+    if folder.as_os_str().is_empty() { Path::new(".") } else { folder }
+}

@@ -1,0 +1,74 @@
+//! System calls that only affect speed. Where one is missing or fails, I/O is plain and buffered.
+
+pub(super) use implementation::*;
+
+#[cfg(target_os = "linux")]
+mod implementation {
+    use std::fs::{File, OpenOptions};
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+    use std::path::Path;
+
+    use rustix::fs::{FallocateFlags, fallocate, fstatfs};
+
+    pub fn is_memory(file: &File) -> bool {
+        const TMPFS: u32 = 0x0102_1994;
+        const RAMFS: u32 = 0x8584_58f6;
+        fstatfs(file).is_ok_and(|about| matches!(about.f_type as u32, TMPFS | RAMFS))
+    }
+
+    /// A second descriptor for `file`, unless `path` has come to name another file.
+    pub fn open_direct(options: &mut OpenOptions, path: &Path, file: &File) -> Option<File> {
+        let direct = options.custom_flags(libc::O_DIRECT).open(path).ok()?;
+        let identity = |file: &File| file.metadata().ok().map(|about| (about.dev(), about.ino()));
+        (identity(&direct)? == identity(file)?).then_some(direct)
+    }
+
+    /// The size is an upper bound, so running out of space here is not yet a failure.
+    pub fn reserve(file: &File, size: u64) {
+        if fallocate(file, FallocateFlags::empty(), 0, size).is_err() {
+            file.set_len(0).ok();
+        }
+    }
+
+    /// Lets the device work now, and not only at the final sync, which reports any failure.
+    pub fn start_write_back(file: &File, offset: u64, len: usize) {
+        if len >= 1 << 20 {
+            let (fd, flags) = (file.as_raw_fd(), libc::SYNC_FILE_RANGE_WRITE);
+            // SAFETY: the descriptor is open, and the call touches no memory of ours.
+            unsafe { libc::sync_file_range(fd, offset as _, len as _, flags) };
+        }
+    }
+
+    /// Whether the page at `offset` is in the page cache.
+    pub fn is_cached(file: &File, offset: u64) -> bool {
+        let page = offset - offset % rustix::param::page_size() as u64;
+        let map = memmap2::MmapOptions::new().offset(page).len(1).map_raw_read_only(file);
+        let mut flags = 0u8;
+        // SAFETY: the map starts at a page, and one page's answer is one byte. Nothing reads the map.
+        map.is_ok_and(|map| unsafe { libc::mincore(map.as_mut_ptr().cast(), 1, &mut flags) } == 0)
+            && flags & 1 == 1
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod implementation {
+    use std::fs::{File, OpenOptions};
+    use std::path::Path;
+
+    pub fn is_memory(_: &File) -> bool {
+        false
+    }
+
+    pub fn open_direct(_: &mut OpenOptions, _: &Path, _: &File) -> Option<File> {
+        None
+    }
+
+    pub fn reserve(_: &File, _: u64) {}
+
+    pub fn start_write_back(_: &File, _: u64, _: usize) {}
+
+    pub fn is_cached(_: &File, _: u64) -> bool {
+        false
+    }
+}

@@ -1,0 +1,70 @@
+//! The handle that rank code holds.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::hub::Hub;
+use crate::threads::Threads;
+use crate::{Link, Result, Transport};
+
+/// One rank's end of a group.
+pub struct Communicator {
+    rank: usize,
+    size: usize,
+    link: Mutex<Link>,
+}
+
+impl Communicator {
+    /// Rank `rank` of `size` on `transport`.
+    pub fn new(rank: usize, size: usize, transport: Box<dyn Transport>) -> Self {
+        Self::on(Link::new(rank, size, Arc::new(Mutex::new(Hub::new(transport))), 0))
+    }
+
+    pub(crate) fn on(link: Link) -> Self {
+        Self { rank: link.rank(), size: link.size(), link: Mutex::new(link) }
+    }
+
+    /// The ends of a group in this process, in the order of their ranks.
+    pub fn threads(size: usize) -> Vec<Self> {
+        let end = |(rank, transport)| Self::new(rank, size, Box::new(transport));
+        Threads::group(size).enumerate().map(end).collect()
+    }
+
+    /// All ranks of the MPI job. Starts MPI unless the program has, and then also ends it.
+    #[cfg(feature = "mpi")]
+    pub fn mpi() -> Result<Self> {
+        crate::mpi::world()
+    }
+
+    /// The ranks of an MPI communicator, on a private copy of it.
+    #[cfg(feature = "mpi")]
+    pub fn adopt(communicator: &impl mpi::traits::Communicator) -> Result<Self> {
+        crate::mpi::duplicate(communicator.as_raw(), false)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Takes the link for one call, in which a rank that is silent for `timeout` has failed.
+    pub fn lock(&self, timeout: Duration) -> Result<MutexGuard<'_, Link>> {
+        let mut link = self.link.lock();
+        link.begin(timeout)?;
+        Ok(link)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank, self.size)
+    }
+}

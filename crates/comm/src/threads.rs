@@ -1,0 +1,30 @@
+//! The transport between threads of one process.
+
+use std::sync::Arc;
+
+use crossbeam::queue::SegQueue;
+
+use crate::{Parcel, Result, Transport};
+
+pub(crate) struct Threads {
+    rank: usize,
+    inboxes: Arc<[SegQueue<(usize, Vec<u8>)>]>,
+}
+
+impl Threads {
+    pub(crate) fn group(size: usize) -> impl Iterator<Item = Self> {
+        let inboxes: Arc<[_]> = (0..size).map(|_| SegQueue::new()).collect();
+        (0..size).map(move |rank| Self { rank, inboxes: inboxes.clone() })
+    }
+}
+
+impl Transport for Threads {
+    fn send(&mut self, to: usize, parcel: Parcel) -> Result<()> {
+        self.inboxes[to].push((self.rank, parcel.bytes));
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<(usize, Vec<u8>)>> {
+        Ok(self.inboxes[self.rank].pop())
+    }
+}

@@ -100,6 +100,16 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// Checks the envelope of `manifest.pb`, and decodes only its commit.
+    pub fn decode_commit(bytes: &[u8]) -> Result<Commit> {
+        #[derive(Message)]
+        struct Head {
+            #[prost(message, optional, tag = "2")]
+            commit: Option<proto::Commit>,
+        }
+        wire::decode_commit(Head::decode(open_envelope(bytes)?)?.commit)
+    }
+
     /// The size of all data files.
     pub fn stored_bytes(&self) -> u64 {
         self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))

@@ -16,15 +16,8 @@ pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
     let meshes = all(message.meshes, mesh)?;
     let layouts = all(message.layouts, |it| layout(it, &meshes).map(Arc::new))?;
     let arrays = all(message.arrays, |it| array(it, &layouts))?;
-    let commit = required(message.commit, "commit")?;
     Ok(Manifest {
-        commit: Commit {
-            id: SaveId { generation: commit.generation, nonce: commit.nonce },
-            time_ms: commit.time_ms,
-            run_generation: commit.run_generation,
-            sequence: commit.sequence,
-            metric: commit.metric,
-        },
+        commit: decode_commit(message.commit)?,
         catalog: Catalog {
             world_size: message.world_size as usize,
             mesh: listed(&meshes, message.mesh, "mesh")?.clone(),
@@ -35,6 +28,12 @@ pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
         },
         files: all(message.files, file)?,
     })
+}
+
+pub(crate) fn decode_commit(commit: Option<proto::Commit>) -> Result<Commit> {
+    let proto::Commit { generation, nonce, time_ms, run_generation, sequence, metric } =
+        required(commit, "commit")?;
+    Ok(Commit { id: SaveId { generation, nonce }, time_ms, run_generation, sequence, metric })
 }
 
 fn all<A, B>(items: Vec<A>, convert: impl FnMut(A) -> Result<B>) -> Result<Vec<B>> {

@@ -3,7 +3,7 @@
 mod decode;
 mod encode;
 
-pub(crate) use decode::decode;
+pub(crate) use decode::{decode, decode_commit};
 pub(crate) use encode::encode;
 
 use crate::{Result, invalid};

@@ -1,0 +1,161 @@
+//! Giving merged leaves their arrays, and finding this rank's bytes of each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shardkeep_format::{Array, Catalog, Content, DType, Leaf, PerRank, Stack, Value};
+use shardkeep_layout::{Distribution, Mesh, Region, Rule};
+
+use super::Announced;
+use super::merge::{Merged, Shape, line_over};
+use crate::Result;
+use crate::engine::{Block, Holdings, spread_replicas};
+use crate::state::Data;
+use crate::team::Team;
+
+struct Builder<'a> {
+    rank: usize,
+    catalog: Catalog,
+    holdings: Holdings<'a>,
+}
+
+pub(super) fn build<'a>(
+    team: &Team<'_>,
+    leaves: &[Merged<'_>],
+    data: &[Option<&'a Data<'_>>],
+    differs: &[bool],
+    mut announced: Vec<(usize, usize, Announced)>,
+) -> Result<(Catalog, Holdings<'a>)> {
+    let catalog = Catalog::new(main_mesh(leaves, team.size()));
+    let mut builder = Builder { rank: team.rank(), catalog, holdings: Holdings::default() };
+    announced.sort_unstable_by_key(|&(leaf, rank, _)| (leaf, rank));
+    let mut announced = announced.chunk_by(|a, b| a.0 == b.0);
+    for ((leaf, data), &differs) in leaves.iter().zip(data).zip(differs) {
+        let blocks = match data {
+            Some(Data::Blocks(blocks)) => blocks.clone(),
+            Some(Data::Value { encoded, .. }) => {
+                vec![Block::dense(DType::U8, Region::whole(&[encoded.len()]), encoded)]
+            }
+            None => Vec::new(),
+        };
+        let content = match &leaf.shape {
+            Shape::Value { is_per_rank } => builder.value(
+                announced.next().unwrap_or_default(),
+                *is_per_rank || differs,
+                blocks,
+            )?,
+            Shape::Copies(copies) => {
+                let stack =
+                    |((dtype, shape), ranks): (&(DType, shardkeep_layout::Dims), &Vec<usize>)| {
+                        builder.stack(*dtype, shape, Region::whole(shape), ranks.clone(), &blocks)
+                    };
+                let stacks = copies.iter().map(stack).collect();
+                builder.per_rank(false, stacks)
+            }
+            Shape::Tensor { dtype, shape, distribution, .. } if differs => {
+                let tiling = distribution.tiling(shape)?;
+                let stacks = tiling.parts().iter().map(|part| {
+                    builder.stack(*dtype, shape, part.region.clone(), part.holders.clone(), &blocks)
+                });
+                let stacks = stacks.collect();
+                builder.per_rank(false, stacks)
+            }
+            Shape::Tensor { dtype, shape, distribution, .. } => Content::Tensor(
+                builder.array(Array::new(*dtype, shape, distribution.clone()), blocks),
+            ),
+        };
+        builder.catalog.leaves.push(Leaf { path: leaf.path.clone(), content });
+    }
+    let Builder { mut catalog, holdings, .. } = builder;
+    let own_step = catalog.leaves.iter().find_map(|leaf| match &leaf.content {
+        Content::Value(value) if leaf.path == "step".into() => value.as_u64(),
+        _ => None,
+    });
+    catalog.step = team.options.shared.step.or(own_step);
+    spread_replicas(&mut catalog);
+    catalog.check()?;
+    Ok((catalog, holdings))
+}
+
+/// The declared mesh over all ranks that has the most axes.
+fn main_mesh(leaves: &[Merged<'_>], world_size: usize) -> Mesh {
+    let meshes = leaves.iter().filter_map(|leaf| match &leaf.shape {
+        Shape::Tensor { distribution, is_declared: true, .. } => match &**distribution {
+            Distribution::Rule(rule) if rule.mesh.size() == world_size => Some(&rule.mesh),
+            _ => None,
+        },
+        _ => None,
+    });
+    meshes
+        .rev()
+        .max_by_key(|mesh| mesh.shape().len())
+        .cloned()
+        .unwrap_or_else(|| Mesh::line(world_size))
+}
+
+impl<'a> Builder<'a> {
+    fn array(&mut self, array: Array, blocks: Vec<Block<'a>>) -> usize {
+        let position = self.catalog.push_array(array);
+        self.holdings.insert(position, blocks);
+        position
+    }
+
+    fn value(
+        &mut self,
+        announced: &[(usize, usize, Announced)],
+        is_per_rank: bool,
+        blocks: Vec<Block<'a>>,
+    ) -> Result<Content> {
+        let mut by_len = BTreeMap::<usize, Vec<usize>>::new();
+        for (_, rank, announced) in announced {
+            match announced {
+                Announced::Inline(bytes) => return Ok(Content::Value(Value::decode(bytes)?)),
+                Announced::Len(len) if is_per_rank => by_len.entry(*len).or_default().push(*rank),
+                // Equal maps may be encoded in different orders, so one rank stores all of it.
+                Announced::Len(len) => {
+                    let rule = Rule::replicated(line_over(&[*rank], self.catalog.world_size));
+                    let array = Array::new(DType::U8, &[*len], Arc::new(Distribution::Rule(rule)));
+                    return Ok(Content::LargeValue(self.array(array, blocks)));
+                }
+            }
+        }
+        let stack =
+            |(len, ranks)| self.stack(DType::U8, &[len], Region::whole(&[len]), ranks, &blocks);
+        let stacks = by_len.into_iter().map(stack).collect();
+        Ok(self.per_rank(true, stacks))
+    }
+
+    /// Stacks the copies that `ranks` have of `region` of a tensor of `shape`.
+    fn stack(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        region: Region,
+        mut ranks: Vec<usize>,
+        blocks: &[Block<'a>],
+    ) -> Stack {
+        ranks.sort_unstable();
+        let mine = ranks.binary_search(&self.rank).ok().and_then(|row| {
+            Some(
+                blocks
+                    .iter()
+                    .find(|block| *block.region() == region)?
+                    .clone()
+                    .stacked(row, &region),
+            )
+        });
+        let rows = Distribution::Rule(Rule::split(line_over(&ranks, self.catalog.world_size), 0));
+        let array = Array::new(dtype, &[&[ranks.len()], region.shape()].concat(), Arc::new(rows));
+        Stack {
+            array: self.array(array, mine.into_iter().collect()),
+            ranks,
+            shape: shape.into(),
+            region,
+        }
+    }
+
+    fn per_rank(&self, is_value: bool, stacks: Vec<Stack>) -> Content {
+        let Catalog { world_size, mesh, .. } = &self.catalog;
+        Content::PerRank(PerRank { world_size: *world_size, mesh: mesh.clone(), is_value, stacks })
+    }
+}

@@ -1,0 +1,84 @@
+//! Worker threads for one phase of a call.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{RecvTimeoutError, bounded};
+use parking_lot::Mutex;
+
+use crate::team::Team;
+use crate::{Error, ErrorKind, Result};
+
+/// Workers beyond the cores, so that the store has requests queued while the cores are busy.
+const WAITING_WORKERS: usize = 3;
+
+impl Team<'_> {
+    /// The bytes that a worker moves at once.
+    pub fn batch_bytes(&self) -> usize {
+        (1 << (self.options.memory / 64).ilog2()).min(4 << 20)
+    }
+
+    /// The workers for jobs that wait for a store. Half of the memory budget is theirs.
+    pub fn workers(&self) -> usize {
+        let each = 3 * self.batch_bytes() + (2 << 20);
+        self.cores.saturating_add(WAITING_WORKERS).min(self.options.memory / 2 / each)
+    }
+
+    /// Does `jobs` on up to `workers` threads, each with an `S` of its own. A job returns its share
+    /// of `total` bytes. Not collective: this thread only tells the others that the rank progresses.
+    pub fn work<J: Send, S: Default>(
+        &mut self,
+        workers: usize,
+        total: u64,
+        jobs: impl Iterator<Item = J> + Send,
+        work: impl Fn(&mut S, J) -> Result<u64> + Sync,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let mut jobs = jobs.fuse().enumerate();
+        let first: Vec<_> = jobs.by_ref().take(workers).collect();
+        let workers = first.len();
+        let jobs = Mutex::new(first.into_iter().chain(jobs));
+        let (stop, jobs_done, bytes_done) =
+            (AtomicBool::new(false), AtomicU64::new(0), AtomicU64::new(0));
+        let failures = Mutex::new(Vec::new());
+        let fail = |number: usize, error: Error| {
+            stop.store(true, Relaxed);
+            failures.lock().push((number, error));
+        };
+        let worker = || {
+            let mut own = S::default();
+            while !stop.load(Relaxed) {
+                let Some((number, job)) = jobs.lock().next() else { break };
+                match work(&mut own, job) {
+                    Ok(bytes) => drop(bytes_done.fetch_add(bytes, Relaxed)),
+                    Err(error) => fail(number, error),
+                }
+                jobs_done.fetch_add(1, Relaxed);
+            }
+        };
+        std::thread::scope(|scope| {
+            let (running, all_ended) = bounded::<()>(0);
+            for running in vec![running; workers] {
+                let thread = std::thread::Builder::new().name("shardkeep".into());
+                if let Err(error) = thread.spawn_scoped(scope, || (worker(), drop(running))) {
+                    fail(0, Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")));
+                }
+            }
+            let (tick, mut seen) = ((self.options.timeout / 16).min(Duration::from_millis(100)), 0);
+            while all_ended.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
+                if let Err(error) = self.link.poll() {
+                    fail(usize::MAX, error.into());
+                }
+                // A rank whose I/O hangs must fall silent, so that the others give up on it.
+                if std::mem::replace(&mut seen, jobs_done.load(Relaxed)) != seen {
+                    self.link.heartbeat();
+                }
+                if let Some(progress) = self.options.progress.as_ref().filter(|_| total > 0) {
+                    progress(bytes_done.load(Relaxed), total);
+                }
+            }
+        });
+        self.busy += started.elapsed();
+        failures.into_inner().into_iter().min_by_key(|it| it.0).map_or(Ok(()), |it| Err(it.1))
+    }
+}

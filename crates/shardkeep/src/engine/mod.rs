@@ -1,0 +1,40 @@
+//! Moves boxes of arrays from where they are to where they are wanted, under a memory budget.
+//!
+//! Bytes are in [`Holdings`] or in a [`Source`]'s files, and are wanted in memory or in new files.
+
+mod block;
+mod copy;
+mod crew;
+mod holdings;
+mod plan;
+mod read;
+mod transfer;
+mod write;
+
+pub use block::BlockMut;
+pub(crate) use block::{Block, Memory};
+pub(crate) use holdings::Holdings;
+pub use plan::spread_replicas;
+pub(crate) use plan::{Need, batches, files_of};
+pub use read::{Extent, Reader, Scratch, Source};
+pub(crate) use transfer::transfer;
+pub(crate) use write::write;
+
+use crate::Result;
+
+/// A box of an array, and the memory that it is to be copied to.
+pub struct Want<'a> {
+    /// The array's position in the catalog.
+    pub array: usize,
+    /// The box and its memory. If its dtype is not the array's, elements are cast.
+    pub into: BlockMut<'a>,
+}
+
+/// Where the bytes of new files come from.
+pub trait Supply: Sync {
+    /// Whether it is best asked for one tile at a time, which then stays in the cache for encoding.
+    fn is_memory(&self) -> bool;
+
+    /// Fills `wants` on this thread.
+    fn fill(&self, wants: Vec<Want<'_>>, scratch: &mut Scratch) -> Result<()>;
+}

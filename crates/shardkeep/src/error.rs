@@ -1,0 +1,129 @@
+//! The one error type.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use shardkeep_comm::CommError;
+use shardkeep_format::FormatError;
+use shardkeep_layout::LayoutError;
+
+/// The result of every call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and where. All ranks of a collective call get the same one.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// Errors, by what the caller can do about them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call is wrong: a bad layout, a buffer of the wrong length, or ranks that disagree.
+    Invalid,
+    /// The state does not fit what it is to be filled from. Nothing was written to it.
+    Mismatch,
+    /// The checkpoint is damaged. Use another.
+    Corrupt,
+    /// There is no checkpoint at the path, or no such name in a tree.
+    NotFound,
+    /// The system refused: a full disk, say, or a missing permission. The call can be repeated.
+    Io,
+    /// A rank left or stayed silent past the timeout. The communicator is unusable.
+    Communication,
+    /// Another job has taken over the folder.
+    Superseded,
+    /// A later release wrote the checkpoint.
+    Unsupported,
+}
+
+impl Error {
+    /// The kind of error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub fn io(action: &str, path: &Path, error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot {action} {}: {error}", path.display()))
+    }
+
+    pub fn damaged(checkpoint: &Path, what: impl Display) -> Self {
+        Self::new(ErrorKind::Corrupt, format!("{} is damaged: {what}", checkpoint.display()))
+    }
+
+    pub fn out_of_memory(error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot allocate a buffer: {error}"))
+    }
+
+    /// Says what the error is about.
+    #[must_use]
+    pub fn about(self, subject: impl Display) -> Self {
+        Self::new(self.kind, format!("{subject}: {}", self.message))
+    }
+
+    /// Adds an indented line.
+    #[must_use]
+    pub fn and(self, line: impl Display) -> Self {
+        Self::new(self.kind, format!("{}\n  {line}", self.message))
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Readable, because `unwrap` and a failing `main` print this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<LayoutError> for Error {
+    fn from(error: LayoutError) -> Self {
+        Self::invalid(error)
+    }
+}
+
+#[doc(hidden)]
+impl From<FormatError> for Error {
+    fn from(error: FormatError) -> Self {
+        Self::invalid(error)
+    }
+}
+
+#[doc(hidden)]
+impl From<CommError> for Error {
+    fn from(error: CommError) -> Self {
+        Self::new(ErrorKind::Communication, error)
+    }
+}
+
+/// Returns an `Invalid` error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,121 @@
+//! Checkpoints for distributed training: saved in parallel, checked, and loaded at any world size.
+//!
+//! Each rank describes what it holds in a [`State`], and all ranks make the same call.
+//!
+//! ```
+//! use rand::SeedableRng;
+//! use rand_chacha::ChaCha8Rng;
+//! use shardkeep::{Communicator, Layout, Mesh, State};
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = &folder.path().join("step-100");
+//!
+//! let job = |comm: Communicator, resume: bool| -> shardkeep::Result<f32> {
+//!     let rows = Layout::on(&Mesh::new([("dp", comm.size())])).split("dp", 0);
+//!     let len = rows.shard([1000, 64], comm.rank())?.len();
+//!     let (mut weight, mut m, mut v) = (vec![0f32; len], vec![0f32; len], vec![0f32; len]);
+//!     let mut rng = ChaCha8Rng::seed_from_u64(comm.rank() as u64);
+//! #   if !resume { weight.fill(1.5); }
+//!     let mut state = State::new();
+//!     state.tensor("weight", &mut weight, [1000, 64], &rows);
+//!     state.tensor("adam.m", &mut m, [1000, 64], &rows);
+//!     state.tensor("adam.v", &mut v, [1000, 64], &rows);
+//!     state.rng("rng", &mut rng, ChaCha8Rng::seed_from_u64);
+//!     match resume {
+//!         false => shardkeep::save(&comm, &state, path)?,
+//!         true => shardkeep::load(&comm, &mut state, path)?,
+//!     };
+//!     Ok(weight[0])
+//! };
+//! let saved = Communicator::threads(4, |comm| job(comm, false));
+//! let loaded = Communicator::threads(3, |comm| job(comm, true));
+//! assert_eq!(loaded, saved[..3]);
+//! # assert_eq!(loaded[0], Ok(1.5));
+//! ```
+//!
+//! An error on one rank is the same error on all of them. The functions here use default settings,
+//! and [`Options`] has each of them as a method.
+
+mod agree;
+mod checkpoint;
+mod communicator;
+mod engine;
+mod error;
+mod exchange;
+mod load;
+mod options;
+mod report;
+mod restore;
+mod save;
+mod state;
+mod team;
+mod tree;
+
+use std::path::Path;
+
+pub use communicator::Communicator;
+pub use error::{Error, ErrorKind, Result};
+pub use options::{Compression, Options};
+pub use report::Report;
+pub use shardkeep_format::{DType, Key, KeyPath};
+pub use shardkeep_layout::{Flat, Layout, LayoutError, Mesh, Region, Shard};
+pub use state::{Buffer, Element, State, ValueRef};
+pub use tree::{Tensor, Tree};
+
+/// What shardkeep's other crates build on. It changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::checkpoint::{
+        Checkpoint, MANIFEST, Verdict, checkpoints_in, is_ours, publish, verify,
+    };
+    pub use crate::engine::{BlockMut, Extent, Reader, Scratch, Source, Want, spread_replicas};
+    pub use crate::restore::{pair, select};
+    pub use crate::team::Team;
+}
+
+/// Saves every rank's part of a state into the folder `path`. Collective.
+///
+/// It returns once the checkpoint is durable. An older checkpoint there is replaced atomically,
+/// and stays whole if the save fails.
+pub fn save(comm: &Communicator, state: &State<'_>, path: impl AsRef<Path>) -> Result<Report> {
+    Options::new().save(comm, state, path)
+}
+
+/// Fills a state from a checkpoint, whatever the layout and world size that saved it. Collective.
+///
+/// Names, shapes and dtypes are checked on all ranks before anything is written. A run folder
+/// stands for its newest checkpoint.
+pub fn load(comm: &Communicator, state: &mut State<'_>, path: impl AsRef<Path>) -> Result<Report> {
+    Options::new().load(comm, state, path)
+}
+
+/// Reads a whole checkpoint into this process's memory.
+pub fn read(path: impl AsRef<Path>) -> Result<Tree> {
+    Options::new().read(path)
+}
+
+/// Assembles the whole state on rank `root`. The other ranks get `None`. Collective.
+pub fn gather(comm: &Communicator, state: &State<'_>, root: usize) -> Result<Option<Tree>> {
+    Options::new().gather(comm, state, root)
+}
+
+/// Assembles the whole state on every rank. Collective.
+pub fn all_gather(comm: &Communicator, state: &State<'_>) -> Result<Tree> {
+    Options::new().all_gather(comm, state)
+}
+
+/// Fills every rank's state from the tree of rank `root`. Others' trees are ignored. Collective.
+pub fn scatter(
+    comm: &Communicator,
+    tree: Option<&Tree>,
+    into: &mut State<'_>,
+    root: usize,
+) -> Result<Report> {
+    Options::new().scatter(comm, tree, into, root)
+}
+
+/// Copies a state into another layout of it, from memory to memory. Collective.
+///
+/// A rank that holds nothing of one side passes an empty [`State`] for it.
+pub fn redistribute(comm: &Communicator, from: &State<'_>, into: &mut State<'_>) -> Result<Report> {
+    Options::new().redistribute(comm, from, into)
+}

@@ -1,0 +1,41 @@
+//! From a checkpoint to memory.
+
+use std::path::Path;
+
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Reader, Source};
+use crate::restore::{Origin, restore};
+use crate::team::Team;
+use crate::{Communicator, Options, Report, Result, State, Tree};
+
+impl Options {
+    /// [`load`](crate::load) with these settings.
+    pub fn load(
+        &self,
+        comm: &Communicator,
+        state: &mut State<'_>,
+        path: impl AsRef<Path>,
+    ) -> Result<Report> {
+        let path = path.as_ref();
+        let mut team = Team::open(comm, self, &format!("a load of {}", path.display()))?;
+        let checkpoint = Checkpoint::open(&mut team, path)?;
+        let (reader, name) =
+            (Reader::new(&checkpoint, &team), checkpoint.path().display().to_string());
+        let mut report =
+            restore(&mut team, checkpoint.catalog(), &Origin::Files(&reader), &name, state)?;
+        report.notes.extend_from_slice(&checkpoint.notes);
+        let (path, stored_bytes) =
+            (Some(checkpoint.path().to_owned()), checkpoint.manifest.stored_bytes());
+        team.close("loaded", Report { path, stored_bytes, ..report })
+    }
+
+    /// [`read`](crate::read) with these settings.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Tree> {
+        let comm = Communicator::solo();
+        let mut team = Team::open(&comm, self, "a read")?;
+        let checkpoint = Checkpoint::open(&mut team, path.as_ref())?;
+        checkpoint.notes.iter().for_each(|note| tracing::warn!(target: "shardkeep", "{note}"));
+        let reader = Reader::new(&checkpoint, &team);
+        Tree::fetch(&mut team, checkpoint.catalog(), &Origin::Files(&reader), true)
+    }
+}

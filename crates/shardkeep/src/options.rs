@@ -1,0 +1,181 @@
+//! Settings for the calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardkeep_store::{LocalStore, Store};
+
+use crate::Result;
+use crate::error::ensure;
+
+/// Whether chunks are compressed. Compression is lossless.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Compression {
+    /// While writes are waiting for the store, so that it never slows a save.
+    #[default]
+    Auto,
+    /// Never.
+    None,
+    /// Wherever it gains.
+    Zstd,
+}
+
+/// Told the bytes done and the bytes to do, on this rank.
+type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
+
+/// Settings, with each call as a method. A call ignores the settings that do not concern it.
+///
+/// ```no_run
+/// # let (comm, mut state) = (shardkeep::Communicator::solo(), shardkeep::State::new());
+/// shardkeep::Options::new().subtree("model").cast(true).load(&comm, &mut state, "runs/gpt2")?;
+/// # Ok::<(), shardkeep::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) timeout: Duration,
+    pub(crate) memory: usize,
+    pub(crate) threads: Option<usize>,
+    pub(crate) compression: Compression,
+    pub(crate) shared: Shared,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) progress: Option<Progress>,
+}
+
+/// The settings that all ranks must give alike.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Shared {
+    pub(crate) step: Option<u64>,
+    pub(crate) compare_fully: bool,
+    pub(crate) lenient: bool,
+    pub(crate) cast: bool,
+    pub(crate) only: Vec<String>,
+    pub(crate) subtree: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(600),
+            memory: 256 << 20,
+            threads: None,
+            compression: Compression::Auto,
+            shared: Shared::default(),
+            store: Arc::new(LocalStore::default()),
+            progress: None,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How long a rank may be silent before the others fail. The default is 10 minutes.
+    ///
+    /// A rank that makes progress is not silent, so a call may take much longer than this.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The memory that a rank may use beside the state. The default is 256 MiB, and the least 32.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: bytes, ..self }
+    }
+
+    /// The cores that a rank keeps busy. By default, ranks share the cores that they may run on.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Whether large transfers bypass the page cache, where that is possible. They do by default.
+    pub fn direct_io(self, direct_io: bool) -> Self {
+        Self { store: Arc::new(LocalStore { direct_io }), ..self }
+    }
+
+    /// Saving: whether to compress.
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
+    }
+
+    /// Saving: the step to record. The default is the state's value named `step`, if it has one.
+    pub fn step(mut self, step: u64) -> Self {
+        self.shared.step = Some(step);
+        self
+    }
+
+    /// Saving: compares every byte of large declared replicas. By default they are sampled.
+    pub fn compare_replicas_fully(mut self, fully: bool) -> Self {
+        self.shared.compare_fully = fully;
+        self
+    }
+
+    /// Loading: whether a name on one side only is an error, as it is by default.
+    ///
+    /// Otherwise such leaves are left alone and listed in the report, and so is per-rank state from
+    /// another world size. A wrong shape or dtype is always an error.
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.shared.lenient = !strict;
+        self
+    }
+
+    /// Loading: converts between floating-point types, rounding to the nearest.
+    pub fn cast(mut self, cast: bool) -> Self {
+        self.shared.cast = cast;
+        self
+    }
+
+    /// Loading: ignores, on both sides, names that are not `prefix` or below it. It can be repeated.
+    pub fn only(mut self, prefix: &str) -> Self {
+        self.shared.only.push(prefix.to_owned());
+        self
+    }
+
+    /// Loading: takes the part of the source below `prefix` for all of it, so that with `model`,
+    /// the saved `model.weight` fills `weight`. It applies before [`only`](Self::only).
+    pub fn subtree(mut self, prefix: &str) -> Self {
+        self.shared.subtree = Some(prefix.to_owned());
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.memory >= 32 << 20,
+            "a memory budget of {} bytes is below the least, 32 MiB",
+            self.memory
+        );
+        ensure!(self.threads != Some(0), "the number of threads must be at least 1");
+        ensure!(!self.timeout.is_zero(), "the timeout must be more than 0");
+        Ok(())
+    }
+}
+
+#[doc(hidden)]
+impl Options {
+    pub fn with_store(self, store: Arc<dyn Store>) -> Self {
+        Self { store, ..self }
+    }
+
+    pub fn with_progress(self, progress: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    pub fn store(&self) -> &Arc<dyn Store> {
+        &self.store
+    }
+}
+
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options")
+            .field("timeout", &self.timeout)
+            .field("memory", &self.memory)
+            .field("threads", &self.threads)
+            .field("compression", &self.compression)
+            .field("shared", &self.shared)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,61 @@
+//! What a call did.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// What a call did. Times are this rank's, and the rest is the same on all ranks.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// The checkpoint's folder, if there is one.
+    pub path: Option<PathBuf>,
+    /// The checkpoint's step, if it records one.
+    pub step: Option<u64>,
+    /// The size of the tensors that were saved or matched. Replicas count once.
+    pub raw_bytes: u64,
+    /// The size of the checkpoint's data files.
+    pub stored_bytes: u64,
+    /// From the start of the call to the end of its work.
+    pub duration: Duration,
+    /// How long the caller waited.
+    pub stall: Duration,
+    /// The time of each phase, in order. The names are for people, and may change.
+    pub phases: Vec<(&'static str, Duration)>,
+    /// The rank that took longest to move its data.
+    pub slowest_rank: usize,
+    /// Names in the state that a load without `strict` did not fill.
+    pub missing: Vec<String>,
+    /// Names in the source that a load without `strict` did not use.
+    pub unexpected: Vec<String>,
+    /// What a user should know, such as replicas that differed or generators that were reseeded.
+    pub notes: Vec<String>,
+}
+
+/// One line of figures, and a line for each note.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = &self.path {
+            write!(f, "{}: ", path.display())?;
+        }
+        write!(f, "{:.1} MB in {:.2?}", self.raw_bytes as f64 / 1e6, self.duration)?;
+        if self.stall < self.duration {
+            write!(f, ", of which the caller waited {:.2?}", self.stall)?;
+        }
+        self.notes.iter().try_for_each(|note| write!(f, "\n  note: {note}"))
+    }
+}
+
+/// Up to a few items for a message, and how many more there are.
+pub(crate) fn some_of<T: fmt::Display>(
+    items: impl IntoIterator<Item = T>,
+    separator: &str,
+) -> String {
+    const SHOWN: usize = 10;
+    let mut items = items.into_iter();
+    let mut shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    shown.extend(
+        Some(items.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")),
+    );
+    shown.join(separator)
+}

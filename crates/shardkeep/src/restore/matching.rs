@@ -1,0 +1,261 @@
+//! Deciding where each target's content comes from, and what does not fit. Nothing is written.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use shardkeep_format::{Catalog, Content, DType, Leaf, PerRank, Stack, Value, can_cast};
+use shardkeep_layout::Region;
+
+use super::names::pair;
+use crate::engine::{BlockMut, Want};
+use crate::options::Shared;
+use crate::report::some_of;
+use crate::state::{Role, Target, TensorTarget, ValueTarget};
+use crate::{Error, ErrorKind, KeyPath, Result};
+
+/// What this rank will write, once all ranks agree that everything fits.
+#[derive(Default)]
+pub(super) struct Plan<'a> {
+    pub(super) wants: Vec<Want<'a>>,
+    pub(super) padding: Vec<BlockMut<'a>>,
+    pub(super) values: Vec<(&'a KeyPath, ValueTarget<'a>, ValueSource)>,
+}
+
+pub(super) enum ValueSource {
+    Inline(Value),
+    Stored {
+        array: usize,
+        region: Region,
+    },
+    /// A new generator, seeded from the stored state of another rank's.
+    Seed {
+        array: usize,
+        region: Region,
+    },
+}
+
+/// What the ranks found. Sets, so that all ranks' findings merge into one message.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Findings {
+    /// For each leaf of the source, whether any rank has a target for it.
+    pub(super) used: Vec<bool>,
+    pub(super) missing: BTreeSet<String>,
+    misfits: BTreeSet<String>,
+    /// Per-rank leaves from another world size, with that size.
+    pub(super) foreign: BTreeSet<(String, usize)>,
+    /// Generators from another world size, with that size.
+    pub(super) reseeded: BTreeSet<(String, usize)>,
+}
+
+impl Findings {
+    pub(super) fn merge(mut self, other: Self) -> Self {
+        self.used.iter_mut().zip(other.used).for_each(|(used, other)| *used |= other);
+        self.missing.extend(other.missing);
+        self.misfits.extend(other.misfits);
+        self.foreign.extend(other.foreign);
+        self.reseeded.extend(other.reseeded);
+        self
+    }
+
+    pub(super) fn unexpected<'a>(&self, leaves: &'a [Leaf]) -> impl Iterator<Item = &'a KeyPath> {
+        leaves.iter().zip(&self.used).filter(|it| !it.1).map(|it| &it.0.path)
+    }
+
+    /// Lists everything that stands in the way.
+    pub(super) fn check(
+        &self,
+        leaves: &[Leaf],
+        source: &str,
+        world_size: usize,
+        lenient: bool,
+    ) -> Result<()> {
+        let mut lines: Vec<_> =
+            Some(some_of(&self.misfits, "\n  ")).into_iter().filter(|it| !it.is_empty()).collect();
+        if !lenient {
+            let foreign =
+                self.foreign.iter().map(|(name, size)| format!("{name} (from {size} ranks)"));
+            let lists = [
+                ("only in the state".to_owned(), some_of(&self.missing, ", ")),
+                (format!("only in {source}"), some_of(self.unexpected(leaves), ", ")),
+                (
+                    format!("per-rank, so it cannot load on {world_size} ranks"),
+                    some_of(foreign, ", "),
+                ),
+            ];
+            let before = lines.len();
+            lines.extend(
+                lists
+                    .iter()
+                    .filter(|it| !it.1.is_empty())
+                    .map(|(what, names)| format!("{what}: {names}")),
+            );
+            if lines.len() > before {
+                lines.push(
+                    "to skip such leaves, choose some with `only`, or turn `strict` off".into(),
+                );
+            }
+        }
+        let error = Error::new(ErrorKind::Mismatch, format!("the state does not match {source}"));
+        if lines.is_empty() { Ok(()) } else { Err(lines.into_iter().fold(error, Error::and)) }
+    }
+}
+
+pub(super) struct Matcher<'c, 'a> {
+    catalog: &'c Catalog,
+    settings: &'c Shared,
+    rank: usize,
+    world_size: usize,
+    plan: Plan<'a>,
+    findings: Findings,
+}
+
+/// Why a target cannot be filled from its leaf.
+enum Obstacle {
+    Misfit(String),
+    NoCopy,
+    OtherWorld(usize),
+}
+
+impl<'c, 'a> Matcher<'c, 'a> {
+    pub(super) fn new(
+        catalog: &'c Catalog,
+        settings: &'c Shared,
+        rank: usize,
+        world_size: usize,
+    ) -> Self {
+        Self {
+            catalog,
+            settings,
+            rank,
+            world_size,
+            plan: Plan::default(),
+            findings: Findings::default(),
+        }
+    }
+
+    pub(super) fn run(
+        mut self,
+        leaves: &[Leaf],
+        targets: Vec<(&'a KeyPath, Target<'a>)>,
+    ) -> Result<(Plan<'a>, Findings)> {
+        let wanted: Vec<_> = targets.iter().map(|target| target.0).collect();
+        let matches = pair(&wanted, &leaves.iter().map(|leaf| &leaf.path).collect::<Vec<_>>())?;
+        self.findings.used = vec![false; leaves.len()];
+        for ((path, target), found) in targets.into_iter().zip(matches) {
+            let Some(found) = found else {
+                self.findings.missing.insert(path.to_string());
+                continue;
+            };
+            self.findings.used[found] = true;
+            let outcome = match target {
+                Target::Tensor(target) => self.tensor(target, &leaves[found].content),
+                Target::Value(target) => self.value(path, target, &leaves[found].content),
+            };
+            match outcome {
+                Ok(()) => false,
+                Err(Obstacle::Misfit(why)) => {
+                    self.findings.misfits.insert(format!("{path}: {why}"))
+                }
+                Err(Obstacle::NoCopy) => {
+                    self.findings.missing.insert(format!("{path} (on rank {})", self.rank))
+                }
+                Err(Obstacle::OtherWorld(size)) => {
+                    self.findings.foreign.insert((path.to_string(), size))
+                }
+            };
+        }
+        Ok((self.plan, self.findings))
+    }
+
+    fn tensor(&mut self, target: TensorTarget<'a>, content: &Content) -> Result<(), Obstacle> {
+        match content {
+            Content::Tensor(position) => {
+                let array = &self.catalog.arrays[*position];
+                self.check_fit(&target, array.dtype, &array.shape)?;
+                self.plan
+                    .wants
+                    .extend(target.blocks.into_iter().map(|into| Want { array: *position, into }));
+            }
+            Content::PerRank(per_rank) if !per_rank.is_value => {
+                let copies = self.own_copies(per_rank)?;
+                for (stack, _) in &copies {
+                    self.check_fit(&target, self.catalog.arrays[stack.array].dtype, &stack.shape)?;
+                }
+                if copies.is_empty() && !target.blocks.is_empty() {
+                    return Err(Obstacle::NoCopy);
+                }
+                let want = |block: BlockMut<'a>| {
+                    let (stack, row) =
+                        copies.iter().find(|it| it.0.region.contains(block.region()))?;
+                    Some(Want { array: stack.array, into: block.stacked(*row, &stack.region) })
+                };
+                let wants: Option<Vec<_>> = target.blocks.into_iter().map(want).collect();
+                let why = "its replicas differed when it was saved, so it loads only into the same layout";
+                self.plan.wants.extend(wants.ok_or_else(|| Obstacle::Misfit(why.into()))?);
+            }
+            _ => {
+                return Err(Obstacle::Misfit("saved as a value, but a tensor in the state".into()));
+            }
+        }
+        self.plan.padding.extend(target.padding);
+        Ok(())
+    }
+
+    fn check_fit(
+        &self,
+        target: &TensorTarget<'_>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<(), Obstacle> {
+        let castable = can_cast(dtype, target.dtype);
+        if shape == target.shape && (dtype == target.dtype || castable && self.settings.cast) {
+            return Ok(());
+        }
+        let hint =
+            if shape == target.shape && castable { "; turn `cast` on to convert it" } else { "" };
+        Err(Obstacle::Misfit(format!(
+            "saved as {dtype} {shape:?}, but {} {:?} in the state{hint}",
+            target.dtype, target.shape
+        )))
+    }
+
+    fn value(
+        &mut self,
+        path: &'a KeyPath,
+        target: ValueTarget<'a>,
+        content: &Content,
+    ) -> Result<(), Obstacle> {
+        let stored = |(stack, row): (&Stack, usize)| ValueSource::Stored {
+            array: stack.array,
+            region: stack.row(row),
+        };
+        let source = match content {
+            Content::Value(value) => ValueSource::Inline(value.clone()),
+            Content::LargeValue(array) => ValueSource::Stored {
+                array: *array,
+                region: Region::whole(&self.catalog.arrays[*array].shape),
+            },
+            Content::PerRank(saved) if saved.is_value => match target.role {
+                Role::Rng(_) if saved.world_size != self.world_size => {
+                    self.findings.reseeded.insert((path.to_string(), saved.world_size));
+                    let first = &saved.stacks[0];
+                    let seed = ValueSource::Seed { array: first.array, region: first.row(0) };
+                    saved.copies_of(self.rank).next().map_or(seed, stored)
+                }
+                _ => stored(*self.own_copies(saved)?.first().ok_or(Obstacle::NoCopy)?),
+            },
+            _ => {
+                return Err(Obstacle::Misfit("saved as a tensor, but a value in the state".into()));
+            }
+        };
+        self.plan.values.push((path, target, source));
+        Ok(())
+    }
+
+    fn own_copies<'p>(&self, saved: &'p PerRank) -> Result<Vec<(&'p Stack, usize)>, Obstacle> {
+        match saved.world_size == self.world_size {
+            true => Ok(saved.copies_of(self.rank).collect()),
+            false => Err(Obstacle::OtherWorld(saved.world_size)),
+        }
+    }
+}

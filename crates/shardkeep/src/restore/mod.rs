@@ -1,0 +1,161 @@
+//! Filling a state from a catalog, whether its bytes are in files or on other ranks.
+//!
+//! All that can be checked without reading tensors is checked first, on all ranks. Then tensors
+//! are filled, and values are assigned last.
+
+mod matching;
+mod names;
+
+use std::collections::BTreeSet;
+
+use shardkeep_format::{Catalog, DType, Value, checksum};
+
+pub use names::{pair, select};
+
+use crate::engine::{BlockMut, Holdings, Reader, Want, transfer};
+use crate::report::some_of;
+use crate::state::{Role, State, ValueTarget};
+use crate::team::{Team, encode};
+use crate::{Error, ErrorKind, KeyPath, Report, Result};
+use matching::{Findings, Matcher, ValueSource};
+
+/// Where a catalog's bytes are.
+pub(crate) enum Origin<'a> {
+    Files(&'a Reader<'a>),
+    Ranks(&'a Holdings<'a>),
+}
+
+impl Origin<'_> {
+    /// Collective.
+    pub(crate) fn fetch(
+        &self,
+        team: &mut Team<'_>,
+        catalog: &Catalog,
+        wants: Vec<Want<'_>>,
+    ) -> Result<()> {
+        match self {
+            Self::Files(reader) => {
+                let loaded = reader.load(team, wants);
+                team.vote(loaded)
+            }
+            Self::Ranks(holdings) => transfer(team, catalog, holdings, wants),
+        }
+    }
+}
+
+/// Collective. `source` names the catalog in messages.
+pub(crate) fn restore(
+    team: &mut Team<'_>,
+    catalog: &Catalog,
+    origin: &Origin<'_>,
+    source: &str,
+    state: &mut State<'_>,
+) -> Result<Report> {
+    let untouched = |error: Error| error.and("the state is unchanged");
+    let (rank, size, settings) = (team.rank(), team.size(), &team.options.shared);
+    let leaves = select(catalog, settings.subtree.as_deref(), &settings.only)
+        .map_err(|e| untouched(e.about(source)))?;
+    let targets = state.targets(rank, size, |path| names::is_chosen(path, &settings.only));
+    let matched = targets
+        .and_then(|targets| Matcher::new(catalog, settings, rank, size).run(&leaves, targets));
+    let (mut plan, findings) = match matched {
+        Ok((plan, findings)) => (plan, Ok(findings)),
+        Err(error) => (Default::default(), Err(error)),
+    };
+    let findings = team.reduce(findings, Findings::merge, |all| all).map_err(untouched)?;
+    findings.check(&leaves, source, size, settings.lenient).map_err(untouched)?;
+    team.phase("plan");
+
+    let values =
+        fetch_values(team, catalog, origin, &plan.values).and_then(|values| match origin {
+            Origin::Files(reader) => reader.survey(team, &mut plan.wants).map(|()| values),
+            Origin::Ranks(_) => Ok(values),
+        });
+    let values = team.vote(values).map_err(untouched)?;
+    team.phase("check");
+
+    let partly = |error: Error| {
+        error.and("the state's tensors may be partly overwritten; its values are unchanged")
+    };
+    origin.fetch(team, catalog, plan.wants).map_err(partly)?;
+    plan.padding.iter_mut().for_each(BlockMut::zero);
+    let mut pairs = plan.values.into_iter().zip(&values);
+    team.vote(pairs.try_for_each(|((path, target, _), value)| {
+        target.slot.set(value).map_err(|e| e.about(path))
+    }))?;
+    team.phase("read");
+
+    let used = leaves.iter().zip(&findings.used).filter(|it| *it.1);
+    let arrays: BTreeSet<_> = used.flat_map(|it| it.0.content.arrays()).collect();
+    let foreign = findings.foreign.iter().map(|it| it.0.clone());
+    Ok(Report {
+        step: catalog.step,
+        raw_bytes: arrays.into_iter().map(|array| catalog.arrays[array].byte_len() as u64).sum(),
+        missing: findings.missing.iter().cloned().chain(foreign).collect(),
+        unexpected: findings.unexpected(&leaves).map(KeyPath::to_string).collect(),
+        notes: notes(&findings, size),
+        ..Report::default()
+    })
+}
+
+/// Collective. Each value is checked against its target's type, on this rank only.
+fn fetch_values(
+    team: &mut Team<'_>,
+    catalog: &Catalog,
+    origin: &Origin<'_>,
+    values: &[(&KeyPath, ValueTarget<'_>, ValueSource)],
+) -> Result<Vec<Value>> {
+    let mut encoded = vec![Vec::new(); values.len()];
+    let mut wants = Vec::new();
+    for ((_, _, source), bytes) in values.iter().zip(&mut encoded) {
+        if let ValueSource::Stored { array, region } | ValueSource::Seed { array, region } = source
+        {
+            bytes.resize(region.len(), 0);
+            wants.push(Want {
+                array: *array,
+                into: BlockMut::dense(DType::U8, region.clone(), bytes),
+            });
+        }
+    }
+    origin.fetch(team, catalog, wants)?;
+    let decode =
+        |((path, target, source), bytes): (&(&KeyPath, ValueTarget<'_>, ValueSource), Vec<u8>)| {
+            let value =
+                match (source, target.role) {
+                    (ValueSource::Inline(value), _) => value.clone(),
+                    (ValueSource::Seed { .. }, Role::Rng(from_seed)) => from_seed(
+                        checksum(&encode(&(bytes, path.name(), team.rank(), team.size()))) as u64,
+                    )?,
+                    _ => Value::decode(&bytes)
+                        .map_err(|error| Error::new(ErrorKind::Corrupt, error).about(path))?,
+                };
+            let misfit = |error| {
+                Error::new(
+                    ErrorKind::Mismatch,
+                    format!("{path}: the saved {value} does not fit its target: {error}"),
+                )
+            };
+            target.slot.check(&value).map_err(misfit)?;
+            Ok(value)
+        };
+    values.iter().zip(encoded).map(decode).collect()
+}
+
+fn notes(findings: &Findings, size: usize) -> Vec<String> {
+    let mut notes = Vec::new();
+    for saved in findings.reseeded.iter().map(|it| it.1).collect::<BTreeSet<_>>() {
+        let names =
+            some_of(findings.reseeded.iter().filter(|it| it.1 == saved).map(|it| &it.0), ", ");
+        let rest = if saved < size {
+            "new ranks get new, repeatable ones"
+        } else {
+            "the other streams end"
+        };
+        notes.push(format!("{names}: saved on {saved} ranks and loaded on {size}; ranks that were saved continue their streams, and {rest}"));
+    }
+    if !findings.foreign.is_empty() {
+        let names = some_of(findings.foreign.iter().map(|it| &it.0), ", ");
+        notes.push(format!("{names}: not loaded, being per-rank state from another world size"));
+    }
+    notes
+}

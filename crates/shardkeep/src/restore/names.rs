@@ -1,0 +1,83 @@
+//! Choosing and matching leaves by path and by name.
+
+use std::collections::HashMap;
+
+use shardkeep_format::{Catalog, Leaf, is_under, printable};
+
+use crate::report::some_of;
+use crate::{Error, ErrorKind, Key, KeyPath, Result};
+
+/// Whether `path` is under one of `only`. With no prefixes, every path is.
+pub(crate) fn is_chosen(path: &KeyPath, only: &[String]) -> bool {
+    only.is_empty()
+        || only.iter().any(|prefix| is_under(&path.name(), prefix.trim_end_matches('.')))
+}
+
+/// The leaves below `subtree`, without that prefix, that are under one of `only`.
+pub fn select(catalog: &Catalog, subtree: Option<&str>, only: &[String]) -> Result<Vec<Leaf>> {
+    let mut leaves = catalog.leaves.clone();
+    if let Some(prefix) = subtree {
+        let below = |leaf: &Leaf| {
+            Some(Leaf { path: strip(&leaf.path, prefix.trim_end_matches('.'))?, ..leaf.clone() })
+        };
+        let kept: Vec<_> = leaves.iter().filter_map(below).collect();
+        if kept.is_empty() {
+            return Err(nothing_under(prefix, &leaves));
+        }
+        leaves = kept;
+    }
+    let is_unused = |prefix: &&String| {
+        !leaves.iter().any(|leaf| is_chosen(&leaf.path, std::slice::from_ref(prefix)))
+    };
+    if let Some(prefix) = only.iter().find(is_unused) {
+        return Err(nothing_under(prefix, &leaves));
+    }
+    leaves.retain(|leaf| is_chosen(&leaf.path, only));
+    Ok(leaves)
+}
+
+fn nothing_under(prefix: &str, leaves: &[Leaf]) -> Error {
+    let top = |leaf: &Leaf| {
+        printable(leaf.path.name().split('.').next().unwrap_or_default()).into_owned()
+    };
+    let tops: std::collections::BTreeSet<_> = leaves.iter().map(top).collect();
+    Error::new(
+        ErrorKind::Mismatch,
+        format!("no name lies below {prefix:?}; the names start with {}", some_of(tops, ", ")),
+    )
+}
+
+/// `path` without the start of its name. A text key with dots in it may be cut at one of them.
+fn strip(path: &KeyPath, mut prefix: &str) -> Option<KeyPath> {
+    for (at, key) in path.keys().iter().enumerate() {
+        let (text, rest) = (key.to_string(), path.keys()[at + 1..].iter().cloned());
+        if text == prefix {
+            return (rest.len() > 0).then(|| rest.collect());
+        }
+        if let Some(tail) = text.strip_prefix(prefix).and_then(|tail| tail.strip_prefix('.')) {
+            return Some(std::iter::once(Key::from(tail)).chain(rest).collect());
+        }
+        prefix = prefix.strip_prefix(&text)?.strip_prefix('.')?;
+    }
+    None
+}
+
+/// For each of `wanted`, its match among `offered`: by path, or else by name among those left.
+pub fn pair(wanted: &[&KeyPath], offered: &[&KeyPath]) -> Result<Vec<Option<usize>>> {
+    let mut left: HashMap<_, _> =
+        offered.iter().enumerate().map(|(at, path)| (*path, at)).collect();
+    let mut matches: Vec<_> = wanted.iter().map(|path| left.remove(path)).collect();
+    let mut by_name = HashMap::<String, (Vec<usize>, bool)>::new();
+    left.into_iter().for_each(|(path, at)| by_name.entry(path.name()).or_default().0.push(at));
+    for (path, found) in wanted.iter().zip(&mut matches).filter(|it| it.1.is_none()) {
+        let Some((candidates, is_taken)) = by_name.get_mut(&path.name()) else { continue };
+        if candidates.len() > 1 || std::mem::replace(is_taken, true) {
+            let message = format!(
+                "several leaves are named {path}, and their keys do not tell which is meant"
+            );
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+        *found = Some(candidates[0]);
+    }
+    Ok(matches)
+}

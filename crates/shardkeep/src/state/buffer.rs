@@ -1,0 +1,142 @@
+//! A rank's local tensor, borrowed.
+
+use shardkeep_format::DType;
+use shardkeep_layout::{Dims, Layout, Shard};
+
+use crate::Result;
+use crate::engine::Memory;
+use crate::error::ensure;
+
+mod sealed {
+    pub trait Sealed: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync {}
+}
+
+/// The Rust types of elements: `bool`, the sized integers, `f32`, `f64`, and the `half` crate's
+/// `f16` and `bf16`. For other dtypes, see [`Buffer::with_dtype`].
+pub trait Element: sealed::Sealed {
+    /// Its dtype.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($type:ty = $dtype:ident),+) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )+};
+}
+
+elements!(
+    bool = Bool,
+    u8 = U8,
+    i8 = I8,
+    u16 = U16,
+    i16 = I16,
+    u32 = U32,
+    i32 = I32,
+    u64 = U64,
+    i64 = I64
+);
+elements!(half::f16 = F16, half::bf16 = BF16, f32 = F32, f64 = F64);
+
+/// A rank's local tensor. A reference to a slice, array or `Vec` of [`Element`]s converts to one.
+///
+/// A shared reference can be saved, and a mutable one can be loaded too.
+pub struct Buffer<'a> {
+    pub(super) memory: Memory<'a>,
+    pub(super) dtype: DType,
+    pub(super) strides: Option<Dims>,
+}
+
+impl Buffer<'_> {
+    /// Takes the same bytes for elements of `dtype`: `u8` for a float8, or `f32` pairs for complex.
+    #[must_use]
+    pub fn with_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Gives the local tensor these strides, in elements, from the buffer's start. Without them it
+    /// is row-major and fills the buffer.
+    #[must_use]
+    pub fn with_strides(self, strides: impl AsRef<[usize]>) -> Self {
+        Self { strides: Some(strides.as_ref().into()), ..self }
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the boxes of `rank` lie in the buffer, and whether each element has its own place.
+    pub(super) fn place(
+        &self,
+        shape: &[usize],
+        layout: &Layout,
+        rank: usize,
+    ) -> Result<(Shard, bool)> {
+        let (bytes, dtype) = (self.memory.len, self.dtype);
+        ensure!(
+            !self.memory.is_bool || dtype == DType::Bool,
+            "a buffer of bool cannot hold {dtype}"
+        );
+        ensure!(
+            bytes.is_multiple_of(dtype.size()),
+            "{bytes} bytes are not whole elements of {dtype}"
+        );
+        let (mut shard, len) = (layout.shard(shape, rank)?, bytes / dtype.size());
+        if let Some(strides) = &self.strides {
+            let is_distinct = shard.restride(strides, len)?;
+            return Ok((shard, is_distinct));
+        }
+        ensure!(
+            len == shard.len(),
+            "the buffer has {len} elements, but this rank's shard of {shape:?} has {}, in shape {:?}",
+            shard.len(),
+            shard.shape()
+        );
+        Ok((shard, true))
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Buffer<'a> {
+    fn from(slice: &'a [T]) -> Self {
+        let (start, is_bool) = (slice.as_ptr().cast_mut().cast(), T::DTYPE == DType::Bool);
+        // SAFETY: elements have no padding, and the shared borrow keeps writers away.
+        let memory = unsafe { Memory::new(start, size_of_val(slice), false, is_bool) };
+        Self { memory, dtype: T::DTYPE, strides: None }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for Buffer<'a> {
+    fn from(slice: &'a mut [T]) -> Self {
+        let (len, is_bool) = (size_of_val(slice), T::DTYPE == DType::Bool);
+        // SAFETY: the borrow is exclusive, and any bytes are valid for every element but `bool`.
+        let memory = unsafe { Memory::new(slice.as_mut_ptr().cast(), len, true, is_bool) };
+        Self { memory, dtype: T::DTYPE, strides: None }
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for Buffer<'a> {
+    fn from(vec: &'a Vec<T>) -> Self {
+        vec.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Vec<T>> for Buffer<'a> {
+    fn from(vec: &'a mut Vec<T>) -> Self {
+        vec.as_mut_slice().into()
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a [T; N]> for Buffer<'a> {
+    fn from(array: &'a [T; N]) -> Self {
+        array.as_slice().into()
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for Buffer<'a> {
+    fn from(array: &'a mut [T; N]) -> Self {
+        array.as_mut_slice().into()
+    }
+}

@@ -1,0 +1,93 @@
+//! A state as something to read: what it declares to the other ranks, and its bytes.
+
+use serde::{Deserialize, Serialize};
+use shardkeep_format::DType;
+use shardkeep_layout::{Dims, Kind, Region, Rule};
+
+use super::{Entry, Role, State, TensorEntry};
+use crate::engine::Block;
+use crate::{KeyPath, Result};
+
+/// What a rank says about one leaf. Ranks of a regular layout all say the same.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Declared {
+    pub(crate) path: KeyPath,
+    pub(crate) form: Form,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Form {
+    Value { is_per_rank: bool },
+    Tensor { dtype: DType, shape: Dims, place: Place },
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Place {
+    Whole,
+    PerRank,
+    Rule(Rule),
+    Boxes(Vec<Region>),
+}
+
+/// A leaf's bytes on this rank.
+pub(crate) enum Data<'a> {
+    Blocks(Vec<Block<'a>>),
+    Value { encoded: Vec<u8>, digest: u128 },
+}
+
+impl<'a> Data<'a> {
+    /// A value has none.
+    pub(crate) fn blocks(&self) -> &[Block<'a>] {
+        match self {
+            Self::Blocks(blocks) => blocks,
+            Self::Value { .. } => &[],
+        }
+    }
+}
+
+/// One rank's checked state. The two lists run in parallel.
+pub(crate) struct Local<'a> {
+    pub(crate) schema: Vec<Declared>,
+    pub(crate) data: Vec<Data<'a>>,
+}
+
+impl State<'_> {
+    pub(crate) fn local(&self, rank: usize, world_size: usize) -> Result<Local<'_>> {
+        self.check_paths()?;
+        let leaves = self.entries.iter().map(|(path, entry)| {
+            let (form, data) = entry.lower(rank, world_size).map_err(|error| error.about(path))?;
+            Ok((Declared { path: path.clone(), form }, data))
+        });
+        let (schema, data) = leaves.collect::<Result<_>>()?;
+        Ok(Local { schema, data })
+    }
+}
+
+impl Entry<'_> {
+    fn lower(&self, rank: usize, world_size: usize) -> Result<(Form, Data<'_>)> {
+        match self {
+            Self::Value(value, role) => {
+                let (value, is_per_rank) = (value.get()?, !matches!(role, Role::Shared));
+                Ok((
+                    Form::Value { is_per_rank },
+                    Data::Value { encoded: value.encode()?, digest: value.digest() },
+                ))
+            }
+            Self::Tensor(entry @ TensorEntry { buffer, shape, layout }) => {
+                let (shard, _) = entry.place(rank, world_size)?;
+                let place = match layout.kind() {
+                    Kind::Whole => Place::Whole,
+                    Kind::PerRank => Place::PerRank,
+                    Kind::Rule(rule) | Kind::Member(rule, _) => Place::Rule(rule.clone()),
+                    _ => Place::Boxes(shard.regions().cloned().collect()),
+                };
+                let blocks =
+                    shard.pieces().iter().map(|piece| buffer.memory.block(buffer.dtype, piece));
+                Ok((
+                    Form::Tensor { dtype: buffer.dtype, shape: shape.clone(), place },
+                    Data::Blocks(blocks.collect()),
+                ))
+            }
+        }
+    }
+}

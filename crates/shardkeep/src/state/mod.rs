@@ -1,0 +1,147 @@
+//! What one rank holds of a state, as its code describes it.
+
+mod buffer;
+mod local;
+mod targets;
+mod value;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shardkeep_format::{Value, check_tree};
+use shardkeep_layout::{Dims, Kind, Shard};
+
+pub use buffer::{Buffer, Element};
+pub(crate) use local::{Data, Declared, Form, Local, Place};
+pub(crate) use targets::{Target, TensorTarget, ValueTarget};
+pub use value::ValueRef;
+
+use crate::{Flat, KeyPath, Layout, Result};
+use value::Readable;
+
+/// One rank's part of a tree of tensors and values. It borrows them, and is cheap to build.
+///
+/// A path is a string, or an array of [`Key`](crate::Key)s. Mistakes are reported by the call that
+/// uses the state, so that every rank learns of them.
+#[derive(Default)]
+pub struct State<'a> {
+    entries: Vec<(KeyPath, Entry<'a>)>,
+}
+
+enum Entry<'a> {
+    Tensor(TensorEntry<'a>),
+    Value(ValueRef<'a>, Role),
+}
+
+struct TensorEntry<'a> {
+    buffer: Buffer<'a>,
+    shape: Dims,
+    layout: Layout,
+}
+
+/// Whose a value is.
+pub(crate) enum Role {
+    Shared,
+    PerRank,
+    /// Per-rank, with the way to make a new rank's from a seed.
+    Rng(Box<dyn Fn(u64) -> Result<Value>>),
+}
+
+impl<'a> State<'a> {
+    /// An empty state.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor of the global `shape`, of which `buffer` is this rank's part under `layout`.
+    pub fn tensor(
+        &mut self,
+        path: impl Into<KeyPath>,
+        buffer: impl Into<Buffer<'a>>,
+        shape: impl AsRef<[usize]>,
+        layout: impl Into<Layout>,
+    ) -> &mut Self {
+        let entry = TensorEntry {
+            buffer: buffer.into(),
+            shape: shape.as_ref().into(),
+            layout: layout.into(),
+        };
+        self.add(path.into(), Entry::Tensor(entry))
+    }
+
+    /// Adds each tensor of `flat` under `path`. `buffer` is this rank's share, padding included.
+    pub fn flat(
+        &mut self,
+        path: impl Into<KeyPath>,
+        buffer: impl Into<Buffer<'a>>,
+        flat: &Flat,
+    ) -> &mut Self {
+        let (path, whole) = (path.into(), buffer.into());
+        for (name, shape, layout) in flat.members() {
+            // The members' layouts give each a part of the buffer that no other touches.
+            let buffer = Buffer { strides: whole.strides.clone(), ..whole };
+            self.tensor(path.join(name), buffer, shape, layout);
+        }
+        self
+    }
+
+    /// Adds a value that is equal on all ranks that have it. If it is not, every copy is kept.
+    pub fn value(&mut self, path: impl Into<KeyPath>, value: impl Into<ValueRef<'a>>) -> &mut Self {
+        self.add(path.into(), Entry::Value(value.into(), Role::Shared))
+    }
+
+    /// Adds a value that is this rank's own. It loads only at the world size that saved it.
+    pub fn per_rank_value(
+        &mut self,
+        path: impl Into<KeyPath>,
+        value: impl Into<ValueRef<'a>>,
+    ) -> &mut Self {
+        self.add(path.into(), Entry::Value(value.into(), Role::PerRank))
+    }
+
+    /// Adds this rank's random number generator.
+    ///
+    /// A rank that was saved continues its stream, at any world size. A new rank gets
+    /// `from_seed(seed)`, with a seed that follows from the saved state, the rank and the world size.
+    pub fn rng<T: Serialize + DeserializeOwned + 'static>(
+        &mut self,
+        path: impl Into<KeyPath>,
+        rng: &'a mut T,
+        from_seed: fn(u64) -> T,
+    ) -> &mut Self {
+        let role = Role::Rng(Box::new(move |seed| from_seed(seed).get()));
+        self.add(path.into(), Entry::Value(rng.into(), role))
+    }
+
+    /// Adds all of `inner` under `path`.
+    pub fn nest(&mut self, path: impl Into<KeyPath>, inner: State<'a>) -> &mut Self {
+        let path = path.into();
+        self.entries
+            .extend(inner.entries.into_iter().map(|(rest, entry)| (path.join(rest), entry)));
+        self
+    }
+
+    fn add(&mut self, path: KeyPath, entry: Entry<'a>) -> &mut Self {
+        self.entries.push((path, entry));
+        self
+    }
+
+    fn check_paths(&self) -> Result<()> {
+        Ok(check_tree(self.entries.iter().map(|entry| &entry.0))?)
+    }
+}
+
+impl TensorEntry<'_> {
+    /// Checks the entry. Returns its boxes, and whether each element has a place of its own.
+    fn place(&self, rank: usize, world_size: usize) -> Result<(Shard, bool)> {
+        if let Kind::Rule(rule) | Kind::Member(rule, _) = self.layout.kind() {
+            rule.mesh.check_in_world(world_size)?;
+        }
+        self.buffer.place(&self.shape, &self.layout, rank)
+    }
+}
+
+impl std::fmt::Debug for State<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.entries.iter().map(|entry| entry.0.name())).finish()
+    }
+}

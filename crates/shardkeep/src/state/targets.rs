@@ -1,0 +1,74 @@
+//! A state as something to fill.
+
+use shardkeep_format::DType;
+use shardkeep_layout::Piece;
+
+use super::value::{Access, Writable};
+use super::{Entry, Role, State};
+use crate::engine::BlockMut;
+use crate::error::ensure;
+use crate::{Error, KeyPath, Result};
+
+const READ_ONLY: &str = "it was added by a shared reference, so it cannot be filled; pass `&mut`";
+
+pub(crate) enum Target<'a> {
+    Tensor(TensorTarget<'a>),
+    Value(ValueTarget<'a>),
+}
+
+pub(crate) struct TensorTarget<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) shape: &'a [usize],
+    pub(crate) blocks: Vec<BlockMut<'a>>,
+    pub(crate) padding: Vec<BlockMut<'a>>,
+}
+
+pub(crate) struct ValueTarget<'a> {
+    pub(crate) slot: &'a mut dyn Writable,
+    pub(crate) role: &'a Role,
+}
+
+impl State<'_> {
+    /// The leaves whose paths pass `wanted`.
+    pub(crate) fn targets(
+        &mut self,
+        rank: usize,
+        world_size: usize,
+        wanted: impl Fn(&KeyPath) -> bool,
+    ) -> Result<Vec<(&KeyPath, Target<'_>)>> {
+        self.check_paths()?;
+        let entries = self.entries.iter_mut().filter(|entry| wanted(&entry.0));
+        let targets = entries.map(|(path, entry)| match entry.target(rank, world_size) {
+            Ok(target) => Ok((&*path, target)),
+            Err(error) => Err(error.about(path)),
+        });
+        targets.collect()
+    }
+}
+
+impl Entry<'_> {
+    fn target(&mut self, rank: usize, world_size: usize) -> Result<Target<'_>> {
+        match self {
+            Self::Value(value, role) => match &mut value.0 {
+                Access::Mutable(slot) => Ok(Target::Value(ValueTarget { slot: *slot, role })),
+                Access::Shared(_) => Err(Error::invalid(READ_ONLY)),
+            },
+            Self::Tensor(entry) => {
+                let (shard, is_distinct) = entry.place(rank, world_size)?;
+                let (memory, dtype) = (&entry.buffer.memory, entry.buffer.dtype);
+                ensure!(memory.is_writable || shard.is_empty(), "{READ_ONLY}");
+                ensure!(
+                    is_distinct,
+                    "its strides give several elements one place, so it cannot be filled"
+                );
+                // SAFETY: the state is borrowed exclusively, and the pieces of a shard with distinct
+                // places never overlap. Only a flat buffer's members share memory, each in its part.
+                let blocks = |pieces: &[Piece]| {
+                    pieces.iter().map(|it| unsafe { memory.block_mut(dtype, it) }).collect()
+                };
+                let (blocks, padding) = (blocks(shard.pieces()), blocks(shard.padding()));
+                Ok(Target::Tensor(TensorTarget { dtype, shape: &entry.shape, blocks, padding }))
+            }
+        }
+    }
+}

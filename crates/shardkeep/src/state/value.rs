@@ -1,0 +1,64 @@
+//! A plain value, borrowed.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shardkeep_format::{Value, from_value, to_value};
+
+use crate::Result;
+
+pub(crate) trait Readable {
+    fn get(&self) -> Result<Value>;
+}
+
+pub(crate) trait Writable: Readable {
+    /// Whether `set` would succeed.
+    fn check(&self, value: &Value) -> Result<()>;
+
+    fn set(&mut self, value: &Value) -> Result<()>;
+}
+
+impl<T: Serialize> Readable for T {
+    fn get(&self) -> Result<Value> {
+        Ok(to_value(self)?)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Writable for T {
+    fn check(&self, value: &Value) -> Result<()> {
+        Ok(from_value::<T>(value).map(drop)?)
+    }
+
+    fn set(&mut self, value: &Value) -> Result<()> {
+        *self = from_value(value)?;
+        Ok(())
+    }
+}
+
+/// A reference to any serde type converts to this. A mutable one can be loaded as well as saved.
+pub struct ValueRef<'a>(pub(super) Access<'a>);
+
+pub(super) enum Access<'a> {
+    Shared(&'a dyn Readable),
+    Mutable(&'a mut dyn Writable),
+}
+
+impl ValueRef<'_> {
+    pub(super) fn get(&self) -> Result<Value> {
+        match &self.0 {
+            Access::Shared(value) => (**value).get(),
+            Access::Mutable(value) => (**value).get(),
+        }
+    }
+}
+
+impl<'a, T: Serialize> From<&'a T> for ValueRef<'a> {
+    fn from(value: &'a T) -> Self {
+        Self(Access::Shared(value))
+    }
+}
+
+impl<'a, T: Serialize + DeserializeOwned> From<&'a mut T> for ValueRef<'a> {
+    fn from(value: &'a mut T) -> Self {
+        Self(Access::Mutable(value))
+    }
+}

@@ -1,0 +1,228 @@
+//! The ranks during one call: votes, and each rank's share of its machine.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use shardkeep_comm::{CommError, Link};
+
+use crate::error::ensure;
+use crate::{Communicator, Error, Options, Report, Result};
+
+/// Answers other ranks during a wait, and says whether there was anything to do.
+pub(crate) type Serve<'a> = &'a mut dyn FnMut(&mut Link) -> Result<bool, CommError>;
+
+/// One rank's hold on the communicator, for one call.
+pub struct Team<'a> {
+    pub(crate) link: MutexGuard<'a, Link>,
+    /// The call's settings.
+    pub options: &'a Options,
+    /// The cores that this rank may keep busy.
+    pub(crate) cores: usize,
+    started: Instant,
+    phases: Vec<(&'static str, Duration)>,
+    /// The time spent working, not waiting for others.
+    pub(crate) busy: Duration,
+}
+
+/// The error of the lowest rank that has one, and how many ranks have that same error.
+#[derive(Serialize, Deserialize)]
+struct Failure {
+    rank: usize,
+    error: Error,
+    count: usize,
+}
+
+/// What ranks compare when a call opens.
+#[derive(Serialize, Deserialize)]
+struct Opening {
+    /// Each distinct call with its settings, and the lowest rank that made it.
+    calls: BTreeMap<(String, String), usize>,
+    /// The number of ranks on each set of cores.
+    crowds: BTreeMap<u64, usize>,
+}
+
+impl<'a> Team<'a> {
+    /// Waits for all ranks, and checks that they make the same `call`.
+    pub fn open(comm: &'a Communicator, options: &'a Options, call: &str) -> Result<Self> {
+        let started = Instant::now();
+        // A rank with a bad timeout must still live long enough to tell the others.
+        let timeout =
+            if options.timeout.is_zero() { Options::new().timeout } else { options.timeout };
+        let link = comm.0.lock(timeout)?;
+        let mut team =
+            Self { link, options, cores: 1, started, phases: Vec::new(), busy: Duration::ZERO };
+        let (call, place) = ((call.to_owned(), format!("{:?}", options.shared)), place());
+        let mine = Opening { calls: [(call, team.rank())].into(), crowds: [(place, 1)].into() };
+        let crowds =
+            team.reduce(options.check().map(|()| mine), Opening::merge, |all| all?.check())?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        team.cores = options.threads.unwrap_or(cores.div_ceil(crowds[&place]));
+        team.phase("wait");
+        Ok(team)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.link.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.link.size()
+    }
+
+    /// Makes an error on any rank the same error on all.
+    pub fn vote<T>(&mut self, mine: Result<T>) -> Result<T> {
+        self.reduce(mine.as_ref().map(drop).map_err(Error::clone), |(), ()| (), |all| all)?;
+        mine
+    }
+
+    /// Runs `work` on rank 0 once all ranks are here, and gives all of them its result.
+    pub fn on_first<U: Serialize + DeserializeOwned>(
+        &mut self,
+        work: impl FnOnce() -> Result<U>,
+    ) -> Result<U> {
+        self.reduce(Ok(()), |(), ()| (), |all| all.and_then(|()| work()))
+    }
+
+    /// Joins all ranks' lists, in an order that depends only on the number of ranks.
+    pub fn collect<T: Serialize + DeserializeOwned>(
+        &mut self,
+        mine: Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        self.reduce(mine, joined, |all| all)
+    }
+
+    /// Combines all ranks' parts, and gives all of them what `finish` makes of that on rank 0.
+    pub fn reduce<T: Serialize + DeserializeOwned, U: Serialize + DeserializeOwned>(
+        &mut self,
+        mine: Result<T>,
+        combine: impl Fn(T, T) -> T,
+        finish: impl FnOnce(Result<T>) -> Result<U>,
+    ) -> Result<U> {
+        self.reduce_serving(mine, combine, finish, &mut |_| Ok(false))
+    }
+
+    pub(crate) fn reduce_serving<
+        T: Serialize + DeserializeOwned,
+        U: Serialize + DeserializeOwned,
+    >(
+        &mut self,
+        mine: Result<T>,
+        combine: impl Fn(T, T) -> T,
+        finish: impl FnOnce(Result<T>) -> Result<U>,
+        serve: Serve<'_>,
+    ) -> Result<U> {
+        let (rank, size) = (self.rank(), self.size());
+        let failure = |error| Failure { rank, error, count: 1 };
+        let merge = |parts: Vec<Vec<u8>>| {
+            let parts =
+                parts.iter().map(|part| decode(part).unwrap_or_else(|error| Err(failure(error))));
+            let merged = parts.fold(mine.map_err(failure), |left, right| match (left, right) {
+                (Ok(left), Ok(right)) => Ok(combine(left, right)),
+                (Err(left), Err(right)) => Err(left.merge(right)),
+                (Err(failure), _) | (_, Err(failure)) => Err(failure),
+            });
+            match rank {
+                0 => encode(&finish(merged.map_err(|failure| failure.into_error(size)))),
+                _ => encode(&merged),
+            }
+        };
+        decode(&self.link.reduce(merge, serve)?)?
+    }
+
+    /// Ends a phase, which began where the one before it ended.
+    pub(crate) fn phase(&mut self, name: &'static str) {
+        let earlier: Duration = self.phases.iter().map(|phase| phase.1).sum();
+        let time = self.started.elapsed().saturating_sub(earlier);
+        tracing::debug!(target: "shardkeep", rank = self.rank(), phase = name, seconds = time.as_secs_f64());
+        self.phases.push((name, time));
+    }
+
+    /// Ends the call: waits for all ranks, and completes the report.
+    pub fn close(&mut self, verb: &str, report: Report) -> Result<Report> {
+        let (_, slowest_rank) = self.reduce(Ok((self.busy, self.rank())), Ord::max, |all| all)?;
+        let (duration, phases) = (self.started.elapsed(), std::mem::take(&mut self.phases));
+        let report = Report { duration, stall: duration, phases, slowest_rank, ..report };
+        if self.rank() == 0 {
+            let Report { step, raw_bytes, stored_bytes, .. } = report;
+            let path = report.path.as_ref().map(|path| tracing::field::display(path.display()));
+            let seconds = duration.as_secs_f64();
+            tracing::info!(target: "shardkeep", path, step, raw_bytes, stored_bytes, seconds, slowest_rank, "{verb}");
+            report.notes.iter().for_each(|note| tracing::warn!(target: "shardkeep", "{note}"));
+        }
+        Ok(report)
+    }
+}
+
+impl Failure {
+    fn merge(self, other: Self) -> Self {
+        let (low, high) = if self.rank < other.rank { (self, other) } else { (other, self) };
+        Self { count: low.count + if low.error == high.error { high.count } else { 0 }, ..low }
+    }
+
+    fn into_error(self, size: usize) -> Error {
+        if self.count == size {
+            self.error
+        } else {
+            self.error.about(format!("rank {}", self.rank))
+        }
+    }
+}
+
+impl Opening {
+    fn merge(mut self, other: Self) -> Self {
+        for (call, rank) in other.calls {
+            self.calls.entry(call).and_modify(|lowest| *lowest = rank.min(*lowest)).or_insert(rank);
+        }
+        other
+            .crowds
+            .into_iter()
+            .for_each(|(place, count)| *self.crowds.entry(place).or_default() += count);
+        self
+    }
+
+    fn check(self) -> Result<BTreeMap<u64, usize>> {
+        let mut calls: Vec<_> = self.calls.into_iter().map(|(call, rank)| (rank, call)).collect();
+        calls.sort();
+        if let [(first, (call, settings)), (second, (other_call, other_settings)), ..] = &calls[..]
+        {
+            ensure!(
+                call == other_call,
+                "the ranks make different calls: {call} on rank {first}, and {other_call} on rank {second}"
+            );
+            return Err(Error::invalid(format!("the ranks give different options for {call}"))
+                .and(format!("rank {first}: {}", settings.trim_start_matches("Shared ")))
+                .and(format!("rank {second}: {}", other_settings.trim_start_matches("Shared "))));
+        }
+        Ok(self.crowds)
+    }
+}
+
+/// Identifies this host, and the cores that this thread may run on.
+fn place() -> u64 {
+    let mut place = rustix::system::uname().nodename().to_bytes().to_vec();
+    #[cfg(target_os = "linux")]
+    if let Ok(cores) = rustix::thread::sched_getaffinity(None) {
+        place.extend((0..rustix::thread::CpuSet::MAX_CPU).map(|core| u8::from(cores.is_set(core))));
+    }
+    shardkeep_format::checksum(&place) as u64
+}
+
+pub(crate) fn joined<T>(mut left: Vec<T>, right: Vec<T>) -> Vec<T> {
+    left.extend(right);
+    left
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("messages are plain data")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let unreadable =
+        |_| Error::invalid("a rank's message is unreadable; do all ranks run the same release?");
+    postcard::from_bytes(bytes).map_err(unreadable)
+}

@@ -1,0 +1,337 @@
+//! A whole state in one process's memory.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shardkeep_format::{Array, Catalog, Content, DType, Leaf, Value, from_value, to_value};
+use shardkeep_layout::{Distribution, Mesh, Region, Rule, element_count};
+use shardkeep_store::AlignedBuffer;
+
+use crate::engine::{Block, BlockMut, Holdings, Want};
+use crate::error::ensure;
+use crate::restore::{Origin, select};
+use crate::team::Team;
+use crate::{Buffer, Element, Error, ErrorKind, KeyPath, Layout, Result, State};
+
+/// A whole state, with every tensor assembled. A leaf is found by its path or by its name.
+pub struct Tree {
+    catalog: Catalog,
+    /// For each of the catalog's arrays, its bytes if a leaf refers to it.
+    arrays: Vec<Option<Bytes>>,
+    by_name: HashMap<String, Vec<usize>>,
+}
+
+/// A row-major tensor in a [`Tree`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Tensor<'a> {
+    dtype: DType,
+    shape: &'a [usize],
+    bytes: &'a [u8],
+}
+
+/// Zeroed bytes that are aligned for any element.
+enum Bytes {
+    Small(Vec<u64>, usize),
+    Large(AlignedBuffer, usize),
+}
+
+impl Tree {
+    /// An empty tree.
+    pub fn new() -> Self {
+        Self { catalog: Catalog::new(Mesh::line(1)), arrays: Vec::new(), by_name: HashMap::new() }
+    }
+
+    /// The paths of the leaves, in order.
+    pub fn paths(&self) -> impl Iterator<Item = &KeyPath> {
+        self.catalog.leaves.iter().map(|leaf| &leaf.path)
+    }
+
+    /// The step, if the checkpoint or the state recorded one.
+    pub fn step(&self) -> Option<u64> {
+        self.catalog.step
+    }
+
+    /// A tensor.
+    pub fn tensor(&self, path: impl Into<KeyPath>) -> Result<Tensor<'_>> {
+        self.stored(self.leaf(&path.into())?, None, false)
+    }
+
+    /// A tensor's elements, for changing them.
+    pub fn tensor_mut<T: Element + bytemuck::Pod>(
+        &mut self,
+        path: impl Into<KeyPath>,
+    ) -> Result<&mut [T]> {
+        let leaf = self.leaf(&path.into())?;
+        self.stored(leaf, None, false)?.as_slice::<T>()?;
+        let array = leaf.content.arrays()[0];
+        Ok(bytemuck::cast_slice_mut(
+            self.arrays[array].as_mut().expect("a leaf's array is kept").get_mut(),
+        ))
+    }
+
+    /// A value.
+    pub fn value<T: DeserializeOwned>(&self, path: impl Into<KeyPath>) -> Result<T> {
+        self.decode(self.leaf(&path.into())?, None)
+    }
+
+    /// The ranks that have a copy of their own of a leaf, ascending. Empty if it is not per-rank.
+    pub fn ranks(&self, path: impl Into<KeyPath>) -> Result<Vec<usize>> {
+        let Content::PerRank(per_rank) = &self.leaf(&path.into())?.content else {
+            return Ok(Vec::new());
+        };
+        let ranks: std::collections::BTreeSet<_> =
+            per_rank.stacks.iter().flat_map(|it| &it.ranks).copied().collect();
+        Ok(ranks.into_iter().collect())
+    }
+
+    /// A tensor as `rank` had it: its own copy if it is per-rank.
+    pub fn tensor_of(&self, path: impl Into<KeyPath>, rank: usize) -> Result<Tensor<'_>> {
+        self.stored(self.leaf(&path.into())?, Some(rank), false)
+    }
+
+    /// A value or a generator as `rank` had it: its own copy if it is per-rank.
+    pub fn value_of<T: DeserializeOwned>(
+        &self,
+        path: impl Into<KeyPath>,
+        rank: usize,
+    ) -> Result<T> {
+        self.decode(self.leaf(&path.into())?, Some(rank))
+    }
+
+    /// Adds a copy of a whole tensor.
+    pub fn insert_tensor<'b>(
+        &mut self,
+        path: impl Into<KeyPath>,
+        buffer: impl Into<Buffer<'b>>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<()> {
+        let (path, shape, buffer) = (path.into(), shape.as_ref(), buffer.into());
+        let (dtype, mut state) = (buffer.dtype(), State::new());
+        self.check_free(&path)?;
+        let local = state.tensor(&path, buffer, shape, Layout::whole()).local(0, 1)?;
+        let mut bytes = Bytes::zeroed(element_count(shape)? * dtype.size())?;
+        for block in local.data[0].blocks() {
+            BlockMut::dense(dtype, Region::whole(shape), bytes.get_mut()).copy_from(block);
+        }
+        let whole = Arc::new(Distribution::Rule(Rule::replicated(Mesh::line(1))));
+        let array = self.catalog.push_array(Array::new(dtype, shape, whole));
+        self.arrays.push(Some(bytes));
+        self.push(Leaf { path, content: Content::Tensor(array) });
+        Ok(())
+    }
+
+    /// Adds a copy of a value.
+    pub fn insert_value(&mut self, path: impl Into<KeyPath>, value: &impl Serialize) -> Result<()> {
+        let path = path.into();
+        self.check_free(&path)?;
+        let content =
+            Content::Value(to_value(value).map_err(|error| Error::from(error).about(&path))?);
+        self.push(Leaf { path, content });
+        Ok(())
+    }
+
+    /// Assembles the chosen leaves, on the ranks where it `is_wanted`. Collective.
+    pub(crate) fn fetch(
+        team: &mut Team<'_>,
+        catalog: &Catalog,
+        origin: &Origin<'_>,
+        is_wanted: bool,
+    ) -> Result<Self> {
+        let settings = &team.options.shared;
+        let leaves = select(catalog, settings.subtree.as_deref(), &settings.only)?;
+        let mut tree =
+            team.vote(Self::allocate(catalog, if is_wanted { leaves } else { Vec::new() }))?;
+        let wants = tree.arrays.iter_mut().zip(&catalog.arrays).enumerate().filter_map(
+            |(position, (bytes, array))| {
+                let into = BlockMut::dense(
+                    array.dtype,
+                    Region::whole(&array.shape),
+                    bytes.as_mut()?.get_mut(),
+                );
+                Some(Want { array: position, into })
+            },
+        );
+        origin.fetch(team, catalog, wants.collect())?;
+        team.phase("read");
+        Ok(tree)
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub(crate) fn holdings(&self) -> Holdings<'_> {
+        let mut holdings = Holdings::default();
+        for (position, (bytes, array)) in self.arrays.iter().zip(&self.catalog.arrays).enumerate() {
+            let block = bytes
+                .as_ref()
+                .map(|it| Block::dense(array.dtype, Region::whole(&array.shape), it.get()));
+            holdings.insert(position, block.into_iter().collect());
+        }
+        holdings
+    }
+
+    fn allocate(catalog: &Catalog, leaves: Vec<Leaf>) -> Result<Self> {
+        let catalog = Catalog { leaves: Vec::new(), ..catalog.clone() };
+        let mut tree =
+            Self { arrays: catalog.arrays.iter().map(|_| None).collect(), catalog, ..Self::new() };
+        for leaf in leaves {
+            for array in leaf.content.arrays() {
+                tree.arrays[array] = Some(Bytes::zeroed(tree.catalog.arrays[array].byte_len())?);
+            }
+            tree.push(leaf);
+        }
+        Ok(tree)
+    }
+
+    fn push(&mut self, leaf: Leaf) {
+        self.by_name.entry(leaf.path.name()).or_default().push(self.catalog.leaves.len());
+        self.catalog.leaves.push(leaf);
+    }
+
+    fn named(&self, path: &KeyPath) -> impl ExactSizeIterator<Item = &Leaf> + use<'_> {
+        self.by_name
+            .get(&path.name())
+            .map_or(&[][..], Vec::as_slice)
+            .iter()
+            .map(|&at| &self.catalog.leaves[at])
+    }
+
+    fn check_free(&self, path: &KeyPath) -> Result<()> {
+        ensure!(self.named(path).all(|leaf| leaf.path != *path), "{path} is already in the tree");
+        Ok(())
+    }
+
+    fn leaf(&self, path: &KeyPath) -> Result<&Leaf> {
+        let count = self.named(path).len();
+        self.named(path).find(|leaf| count == 1 || leaf.path == *path).ok_or_else(|| match count {
+            0 => Error::new(ErrorKind::NotFound, format!("the tree has no {path}")),
+            _ => mismatch(path, "the name of several leaves, so it must be given as keys"),
+        })
+    }
+
+    /// A leaf's array, or one rank's row of it.
+    fn stored<'t>(
+        &'t self,
+        leaf: &'t Leaf,
+        rank: Option<usize>,
+        is_value: bool,
+    ) -> Result<Tensor<'t>> {
+        let whole = |position: usize| {
+            let (array, bytes) = (&self.catalog.arrays[position], self.arrays[position].as_ref());
+            Tensor {
+                dtype: array.dtype,
+                shape: &array.shape,
+                bytes: bytes.expect("a leaf's array is kept").get(),
+            }
+        };
+        match (&leaf.content, is_value) {
+            (Content::Tensor(array), false) | (Content::LargeValue(array), true) => {
+                Ok(whole(*array))
+            }
+            (Content::PerRank(per_rank), _) if per_rank.is_value == is_value => {
+                let rank = rank
+                    .ok_or_else(|| mismatch(&leaf.path, "per-rank, so ask for one rank's copy"))?;
+                let [(stack, row)] = per_rank.copies_of(rank).collect::<Vec<_>>()[..] else {
+                    return Err(Error::new(
+                        ErrorKind::NotFound,
+                        format!("rank {rank} has no single copy of {}", leaf.path),
+                    ));
+                };
+                let all = whole(stack.array);
+                let len = all.bytes.len() / stack.ranks.len();
+                Ok(Tensor { shape: &all.shape[1..], bytes: &all.bytes[row * len..][..len], ..all })
+            }
+            _ => Err(mismatch(
+                &leaf.path,
+                if is_value { "a tensor, not a value" } else { "a value, not a tensor" },
+            )),
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, leaf: &Leaf, rank: Option<usize>) -> Result<T> {
+        let value = match &leaf.content {
+            Content::Value(value) => value,
+            _ => &Value::decode(self.stored(leaf, rank, true)?.bytes)?,
+        };
+        from_value(value)
+            .map_err(|error| mismatch(&leaf.path, &format!("not of the type asked for: {error}")))
+    }
+}
+
+fn mismatch(path: &KeyPath, what: &str) -> Error {
+    Error::new(ErrorKind::Mismatch, format!("{path} is {what}"))
+}
+
+impl Default for Tree {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Tree {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.paths().map(KeyPath::name)).finish()
+    }
+}
+
+impl<'a> Tensor<'a> {
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its shape.
+    pub fn shape(&self) -> &'a [usize] {
+        self.shape
+    }
+
+    /// Its elements' little-endian bytes.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Its elements, if they are of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
+        let error = |what: String| Error::new(ErrorKind::Mismatch, what);
+        if T::DTYPE != self.dtype {
+            return Err(error(format!("the tensor is {}, not {}", self.dtype, T::DTYPE)));
+        }
+        bytemuck::checked::try_cast_slice(self.bytes)
+            .map_err(|_| error("a bool is neither 0 nor 1".into()))
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+impl Bytes {
+    fn zeroed(len: usize) -> Result<Self> {
+        if len < 2 << 20 {
+            return Ok(Self::Small(vec![0; len.div_ceil(8)], len));
+        }
+        let mut buffer = AlignedBuffer::default();
+        buffer.first(len).map_err(Error::out_of_memory)?;
+        Ok(Self::Large(buffer, len))
+    }
+
+    fn get(&self) -> &[u8] {
+        match self {
+            Self::Small(words, len) => &bytemuck::cast_slice(words)[..*len],
+            Self::Large(buffer, len) => &buffer.bytes()[..*len],
+        }
+    }
+
+    fn get_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Small(words, len) => &mut bytemuck::cast_slice_mut(words)[..*len],
+            Self::Large(buffer, len) => &mut buffer.bytes_mut()[..*len],
+        }
+    }
+}

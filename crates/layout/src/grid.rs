@@ -42,6 +42,18 @@ pub fn slab_shape(shape: &[usize], elements: usize) -> Dims {
     slab
 }
 
+/// The shape of windows of about `elements` that are made of whole tiles. They grow along the last
+/// dimensions first, so that they are contiguous in a row-major tensor where they can be.
+pub fn window_shape(shape: &[usize], tile: &[usize], elements: usize) -> Dims {
+    let mut window: Dims =
+        tile.iter().zip(shape).map(|(&tile, &len)| tile.min(len).max(1)).collect();
+    for dim in (0..shape.len()).rev() {
+        let steps = (elements / window.iter().product::<usize>()).max(1);
+        window[dim] = (window[dim] * steps).min(shape[dim]).max(1);
+    }
+    window
+}
+
 /// The tiles of a box, numbered in row-major order.
 ///
 /// Tile edges lie at multiples of the tile shape in the whole tensor, not in the box, so that two

@@ -20,7 +20,7 @@ mod tiling;
 
 pub use distribution::{Distribution, Held};
 pub use flat::Flat;
-pub use grid::{Grid, Spread, slab_shape, tile_shape};
+pub use grid::{Grid, Spread, slab_shape, tile_shape, window_shape};
 pub use layout::{Kind, Layout};
 pub use mesh::{Mesh, describe_ranks};
 pub use region::{Dims, Region, element_count, row_major_strides, unravel};

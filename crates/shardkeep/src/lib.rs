@@ -67,8 +67,11 @@ pub mod internal {
     pub use crate::checkpoint::{
         Checkpoint, MANIFEST, Verdict, checkpoints_in, is_ours, publish, verify,
     };
-    pub use crate::engine::{BlockMut, Extent, Reader, Scratch, Source, Want, spread_replicas};
-    pub use crate::restore::{pair, select};
+    pub use crate::engine::{
+        BlockMut, Extent, Reader, Scratch, Source, Want, batches, spread_replicas,
+    };
+    pub use crate::report::some_of;
+    pub use crate::restore::{is_chosen, pair, select};
     pub use crate::team::Team;
 }
 

@@ -47,10 +47,7 @@ impl fmt::Display for Report {
 }
 
 /// Up to a few items for a message, and how many more there are.
-pub(crate) fn some_of<T: fmt::Display>(
-    items: impl IntoIterator<Item = T>,
-    separator: &str,
-) -> String {
+pub fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     const SHOWN: usize = 10;
     let mut items = items.into_iter();
     let mut shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();

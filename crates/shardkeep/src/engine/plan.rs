@@ -182,7 +182,7 @@ impl<'a> Locator<'a> {
 }
 
 /// Groups items into batches of at most `limit` bytes, or of one larger item.
-pub(crate) fn batches<T>(
+pub fn batches<T>(
     items: impl Iterator<Item = T>,
     limit: usize,
     bytes: impl Fn(&T) -> usize,

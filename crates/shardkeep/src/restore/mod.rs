@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use shardkeep_format::{Catalog, DType, Value, checksum};
 
-pub use names::{pair, select};
+pub use names::{is_chosen, pair, select};
 
 use crate::engine::{BlockMut, Holdings, Reader, Want, transfer};
 use crate::report::some_of;
@@ -55,7 +55,7 @@ pub(crate) fn restore(
     let (rank, size, settings) = (team.rank(), team.size(), &team.options.shared);
     let leaves = select(catalog, settings.subtree.as_deref(), &settings.only)
         .map_err(|e| untouched(e.about(source)))?;
-    let targets = state.targets(rank, size, |path| names::is_chosen(path, &settings.only));
+    let targets = state.targets(rank, size, |path| is_chosen(path, &settings.only));
     let matched = targets
         .and_then(|targets| Matcher::new(catalog, settings, rank, size).run(&leaves, targets));
     let (mut plan, findings) = match matched {

@@ -8,7 +8,7 @@ use crate::report::some_of;
 use crate::{Error, ErrorKind, Key, KeyPath, Result};
 
 /// Whether `path` is under one of `only`. With no prefixes, every path is.
-pub(crate) fn is_chosen(path: &KeyPath, only: &[String]) -> bool {
+pub fn is_chosen(path: &KeyPath, only: &[String]) -> bool {
     only.is_empty()
         || only.iter().any(|prefix| is_under(&path.name(), prefix.trim_end_matches('.')))
 }

@@ -1,0 +1,170 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use shardkeep::{Compression, DType, Mesh};
+
+/// Checkpoints for distributed training.
+///
+/// A run folder stands for its newest checkpoint. Under mpirun, the ranks share the work.
+///
+/// Exit status: 0 fine; 1 damaged (verify) or different (diff); 2 any other failure.
+#[derive(Debug, Parser)]
+#[command(name = "shardkeep", bin_name = "shardkeep", version)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// The most memory to use, per process
+    #[arg(long, global = true, default_value = "256MiB", value_name = "SIZE", value_parser = size, display_order = 100)]
+    pub(crate) memory: u64,
+    /// How long another rank may be silent
+    #[arg(long, global = true, default_value = "600", value_name = "SECONDS", value_parser = seconds, display_order = 100)]
+    pub(crate) timeout: Duration,
+    /// Work alone, even if a launcher started this process as one of several ranks
+    #[arg(long, global = true, display_order = 100)]
+    pub(crate) alone: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Make a checkpoint from a safetensors file or folder, by default for one rank
+    Import(Rewrite),
+    /// Rewrite a checkpoint for another world size or mesh
+    #[command(mut_group("layout", |group| group.required(true)))]
+    Reshard(Rewrite),
+    /// Write a checkpoint's tensors, whole, as safetensors
+    Export(Export),
+    /// Show what a checkpoint or a safetensors file holds, and which rank holds what
+    Inspect(Inspect),
+    /// Read and check every byte of a checkpoint, or of all in a run
+    Verify {
+        /// A checkpoint or a run folder
+        path: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Compare two checkpoints or safetensors files bit by bit, whatever their layouts
+    Diff {
+        /// The first
+        a: PathBuf,
+        /// The second
+        b: PathBuf,
+        /// Compare only this name and those below it; can be repeated
+        #[arg(long, value_name = "PREFIX")]
+        only: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Rewrite {
+    /// What to read
+    pub(crate) src: PathBuf,
+    /// The folder to write
+    pub(crate) dst: PathBuf,
+    /// Lay it out for this many ranks, along one axis
+    #[arg(long, group = "layout", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) world_size: Option<u32>,
+    /// Lay it out on these axes, such as dp=2,tp=4
+    #[arg(long, group = "layout")]
+    pub(crate) mesh: Option<Mesh>,
+    /// Placements by name pattern; a tensor with no rule keeps its kind of split
+    #[arg(long, requires = "layout", value_name = "FILE.toml")]
+    pub(crate) rules: Option<PathBuf>,
+    /// Lossless compression; auto compresses while that does not slow the writing
+    #[arg(long, default_value = "auto")]
+    pub(crate) compression: CompressionChoice,
+    /// Replace the checkpoint at DST, atomically
+    #[arg(long)]
+    pub(crate) overwrite: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Export {
+    /// What to read
+    pub(crate) src: PathBuf,
+    /// One file if it ends in .safetensors, and otherwise a folder
+    pub(crate) dst: PathBuf,
+    /// The format to write
+    #[arg(long, default_value = "safetensors")]
+    pub(crate) format: Format,
+    /// Keep the names below this prefix, and drop the prefix
+    #[arg(long, value_name = "PREFIX")]
+    pub(crate) only: Option<String>,
+    /// Convert floating-point tensors to bf16, f16, f32 or f64
+    #[arg(long, value_parser = float_type)]
+    pub(crate) dtype: Option<DType>,
+    /// Cut a folder's tensors into files of at most this size, with an index
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) max_file_size: Option<u64>,
+    /// safetensors has no compression, so only auto and none are accepted
+    #[arg(long, hide = true, value_parser = ["auto", "none"])]
+    pub(crate) compression: Option<String>,
+    /// Replace an earlier export at DST
+    #[arg(long)]
+    pub(crate) overwrite: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Inspect {
+    /// A checkpoint, a run folder or a safetensors file
+    pub(crate) path: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Draw which rank holds which part of this tensor
+    #[arg(long, value_name = "NAME")]
+    pub(crate) tensor: Option<String>,
+    /// List what this rank holds
+    #[arg(long, value_name = "R")]
+    pub(crate) rank: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum Format {
+    Safetensors,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum CompressionChoice {
+    Auto,
+    None,
+    Zstd,
+}
+
+impl From<CompressionChoice> for Compression {
+    fn from(choice: CompressionChoice) -> Self {
+        match choice {
+            CompressionChoice::Auto => Self::Auto,
+            CompressionChoice::None => Self::None,
+            CompressionChoice::Zstd => Self::Zstd,
+        }
+    }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size::parse_size(text)
+        .ok()
+        .filter(|&size| size > 0)
+        .ok_or_else(|| "expected a size such as 256MiB or 5GB".into())
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or_else(|| "expected a number of seconds".into())
+}
+
+fn float_type(text: &str) -> Result<DType, String> {
+    match text {
+        "bf16" | "bfloat16" => Ok(DType::BF16),
+        "f16" | "fp16" | "float16" => Ok(DType::F16),
+        "f32" | "fp32" | "float32" => Ok(DType::F32),
+        "f64" | "fp64" | "float64" => Ok(DType::F64),
+        _ => Err("expected bf16, f16, f32 or f64".into()),
+    }
+}

@@ -1,0 +1,55 @@
+//! The commands that write: import, reshard and export.
+
+use shardkeep::internal::Team;
+use shardkeep::{Report, Result};
+use shardkeep_interop::{self as interop, NewLayout, Rules, Stored};
+
+use crate::arguments::{Export, Format, Rewrite};
+use crate::output::{Output, bytes, counted};
+
+pub(crate) fn rewrite(team: &mut Team<'_>, arguments: &Rewrite) -> Result<Output> {
+    let rules =
+        team.vote(arguments.rules.as_deref().map(Rules::read).transpose())?.unwrap_or_default();
+    let (size, layout) = match (&arguments.mesh, arguments.world_size.unwrap_or(1) as usize) {
+        (Some(mesh), _) => (mesh.size(), NewLayout::Mesh(mesh.clone())),
+        (None, size) => (size, NewLayout::WorldSize(size)),
+    };
+    let stored = Stored::open(team, &arguments.src)?;
+    let report = interop::reshard(
+        team,
+        stored.source(),
+        &arguments.dst,
+        &layout,
+        &rules,
+        arguments.overwrite,
+    )?;
+    let report = team.close("resharded", report)?;
+    Ok(summary(&stored, report, &format!(" for {}", counted(size, "rank"))))
+}
+
+pub(crate) fn export(team: &mut Team<'_>, arguments: &Export) -> Result<Output> {
+    let Export {
+        src, dst, format: Format::Safetensors, only, dtype, max_file_size, overwrite, ..
+    } = arguments;
+    let settings = interop::Export {
+        only: only.clone(),
+        dtype: *dtype,
+        max_file_size: *max_file_size,
+        overwrite: *overwrite,
+    };
+    let stored = Stored::open(team, src)?;
+    let report = interop::export(team, stored.source(), dst, &settings)?;
+    Ok(summary(&stored, team.close("exported", report)?, ""))
+}
+
+fn summary(stored: &Stored, report: Report, detail: &str) -> Output {
+    let text = format!(
+        "wrote {}{detail} from {}: {}, stored in {}, in {:.2?}",
+        report.path.unwrap_or_default().display(),
+        stored.source().path().display(),
+        bytes(report.raw_bytes),
+        bytes(report.stored_bytes),
+        report.duration
+    );
+    Output { text, notes: [stored.notes(), &report.notes].concat(), status: 0 }
+}

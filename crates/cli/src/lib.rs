@@ -1,0 +1,105 @@
+//! The `shardkeep` command: arguments and printing.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod check;
+mod convert;
+mod draw;
+mod inspect;
+mod output;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind::BrokenPipe, Write};
+
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use shardkeep::internal::Team;
+use shardkeep::{Communicator, Error, ErrorKind, Options, Result};
+
+use arguments::{Arguments, Command};
+use output::Output;
+
+const FAILURE: u8 = 2;
+
+/// Runs a command line, whose first word is the program's name. Returns the exit status.
+pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = match Arguments::try_parse_from(words) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            error.print().ok();
+            return if error.use_stderr() { FAILURE } else { 0 };
+        }
+    };
+    // The ranks part when this is dropped, so none exits before rank 0 has printed.
+    let comm = match connect(arguments.alone) {
+        Ok(comm) => comm,
+        Err(error) => return fail(&error),
+    };
+    let bar = if comm.rank() == 0 { progress_bar() } else { ProgressBar::hidden() };
+    let outcome = execute(&comm, &arguments, bar.clone());
+    bar.finish_and_clear();
+    match outcome {
+        Ok(output) if comm.rank() == 0 => print(&output),
+        Ok(output) => output.status,
+        Err(error) if comm.rank() == 0 || error.kind() == ErrorKind::Communication => fail(&error),
+        Err(_) => FAILURE,
+    }
+}
+
+fn connect(alone: bool) -> Result<Communicator> {
+    match shardkeep_comm::launched_size().filter(|&size| size > 1 && !alone) {
+        None => Ok(Communicator::solo()),
+        #[cfg(feature = "mpi")]
+        Some(_) => Communicator::mpi(),
+        #[cfg(not(feature = "mpi"))]
+        Some(size) => Err(Error::invalid(format!(
+            "this build has no MPI, so the {size} ranks that were launched cannot share the work; \
+             run it once, with --alone if it is inside a job, or build it with the mpi feature"
+        ))),
+    }
+}
+
+/// It draws only on a terminal, and only once there is progress to show.
+fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template(
+        "{wide_bar} {percent:>3}%  {binary_bytes_per_sec}  {eta} left",
+    );
+    ProgressBar::new(0).with_style(style.expect("the template is valid"))
+}
+
+fn execute(comm: &Communicator, arguments: &Arguments, bar: ProgressBar) -> Result<Output> {
+    let mut options = Options::new().memory(arguments.memory as usize).timeout(arguments.timeout);
+    options = options.with_progress(move |done, total| {
+        bar.set_length(total.max(done));
+        bar.set_position(done);
+    });
+    if let Command::Import(rewrite) | Command::Reshard(rewrite) = &arguments.command {
+        options = options.compression(rewrite.compression.into());
+    }
+    let team = &mut Team::open(comm, &options, &format!("{:?}", arguments.command))?;
+    match &arguments.command {
+        Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(team, rewrite),
+        Command::Export(export) => convert::export(team, export),
+        Command::Inspect(inspect) => inspect::inspect(team, inspect),
+        Command::Verify { path, json } => check::verify(team, path, *json),
+        Command::Diff { a, b, only, json } => check::diff(team, [a, b], only, *json),
+    }
+}
+
+fn print(output: &Output) -> u8 {
+    for note in &output.notes {
+        writeln!(std::io::stderr(), "note: {note}").ok();
+    }
+    match writeln!(std::io::stdout(), "{}", output.text.trim_end()) {
+        Err(error) if error.kind() != BrokenPipe => {
+            fail(&Error::io("write", "the output".as_ref(), error))
+        }
+        _ => output.status,
+    }
+}
+
+fn fail(error: &Error) -> u8 {
+    writeln!(std::io::stderr(), "error: {error}").ok();
+    FAILURE
+}

@@ -1,0 +1,5 @@
+//! The `shardkeep` command.
+
+fn main() -> std::process::ExitCode {
+    shardkeep_cli::run(std::env::args_os()).into()
+}

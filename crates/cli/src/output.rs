@@ -1,0 +1,38 @@
+//! What a command has to say, and the forms that it says it in.
+
+/// A command's result.
+#[derive(Default)]
+pub(crate) struct Output {
+    /// For standard output.
+    pub(crate) text: String,
+    /// For standard error.
+    pub(crate) notes: Vec<String>,
+    pub(crate) status: u8,
+}
+
+pub(crate) fn bytes(count: u64) -> String {
+    indicatif::DecimalBytes(count).to_string()
+}
+
+/// `1 rank` or `2 ranks`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Aligned columns under a heading, after a blank line. Nothing if there are no rows.
+pub(crate) fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<_> = std::iter::once(heading.map(String::from)).chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100)
+    };
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("\n{}", cells.join("  ").trim_end())
+    };
+    if rows.len() == 1 { String::new() } else { rows.iter().map(line).collect::<String>() + "\n" }
+}

@@ -1,0 +1,78 @@
+//! The layout that a tensor keeps on a new mesh when no rule names it.
+
+use shardkeep::Mesh;
+use shardkeep_format::Array;
+use shardkeep_layout::{Cut, Distribution, FlatCut, Part, Placement, Rule};
+
+/// Dimension 0 split along the first axis, or a scalar replicated.
+pub(super) fn by_rows(shape: &[usize], mesh: &Mesh) -> Rule {
+    if shape.is_empty() { Rule::replicated(mesh.clone()) } else { Rule::split(mesh.clone(), 0) }
+}
+
+/// With `any_axis`, the mesh's one axis takes over a split whatever its old axis was called.
+pub(super) fn carry(array: &Array, mesh: &Mesh, any_axis: bool) -> Rule {
+    match &*array.distribution {
+        Distribution::Rule(old)
+            if old.mesh.size() == 1 && old.cuts.is_empty() && old.flat.is_none() =>
+        {
+            by_rows(&array.shape, mesh)
+        }
+        Distribution::Rule(old) => {
+            let new_axis = |axis: usize| match any_axis {
+                true => (Some(axis) == main_axis(old, mesh.name(0))).then_some(0),
+                false => mesh.axis(old.mesh.name(axis)).ok(),
+            };
+            moved(old, mesh, new_axis)
+        }
+        Distribution::Table(parts) => match &parts[..] {
+            [Part { holders, .. }] if holders.len() > 1 => Rule::replicated(mesh.clone()),
+            _ => {
+                let is_cut = |dim: &usize| {
+                    parts.iter().any(|part| part.region.shape()[*dim] < array.shape[*dim])
+                };
+                let dim = (0..array.shape.len()).find(is_cut);
+                dim.map_or_else(
+                    || by_rows(&array.shape, mesh),
+                    |dim| Rule::split(mesh.clone(), dim),
+                )
+            }
+        },
+    }
+}
+
+/// The axis called `name` if it splits the tensor, else the first that does, else one that pins it.
+fn main_axis(old: &Rule, name: &str) -> Option<usize> {
+    let splits = old.cuts.iter().filter(|cut| cut.placement.dim().is_some()).map(|cut| cut.axis);
+    let splits = splits.chain(old.flat.iter().map(|flat| flat.axis));
+    let named = splits.clone().filter(|&axis| old.mesh.name(axis) == name);
+    named.chain(splits).chain(old.cuts.iter().map(|cut| cut.axis)).next()
+}
+
+fn moved(old: &Rule, mesh: &Mesh, new_axis: impl Fn(usize) -> Option<usize>) -> Rule {
+    let sizes = |from: usize| Some((old.mesh.shape()[from], mesh.shape()[new_axis(from)?]));
+    let cut = |cut: &Cut| {
+        let (before, after) = sizes(cut.axis)?;
+        let placement = match cut.placement {
+            Placement::Only { index } => Placement::Only { index: index * after / before },
+            ref other => other.clone(),
+        };
+        Some(Cut { axis: new_axis(cut.axis)?, placement })
+    };
+    // A place in a flat buffer holds only for the local tensor that the other cuts left.
+    let same_local =
+        old.cuts.iter().all(|cut| sizes(cut.axis).is_some_and(|(before, after)| before == after));
+    let flat = old.flat.as_ref().and_then(|flat| {
+        let axis = new_axis(flat.axis)?;
+        Some(if same_local {
+            FlatCut { axis, ..*flat }
+        } else {
+            FlatCut { axis, start: 0, len: None }
+        })
+    });
+    Rule {
+        mesh: mesh.clone(),
+        padding: old.padding.clone(),
+        cuts: old.cuts.iter().filter_map(cut).collect(),
+        flat,
+    }
+}

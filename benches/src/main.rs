@@ -96,6 +96,8 @@ impl Bench<'_> {
 
     fn gather(&mut self) -> Outcome {
         let len = if self.comm.rank() == 0 { self.shards.total_bytes } else { 0 };
+        // A virtual machine is slow to hand out memory that has lain unused, so neither job goes first.
+        limits::copy_to_new_memory(self.shards.bytes(), len)?;
         self.timings.time("one copy into new memory", || {
             limits::copy_to_new_memory(self.shards.bytes(), len)
         })?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use shardkeep::{Compression, DType, Mesh};
 
 /// Checkpoints for distributed training.
@@ -32,7 +32,7 @@ pub(crate) enum Command {
     /// Make a checkpoint from a safetensors file or folder, by default for one rank
     Import(Rewrite),
     /// Rewrite a checkpoint for another world size or mesh
-    #[command(mut_group("layout", |group| group.required(true)))]
+    #[command(group(ArgGroup::new("layout").required(true)))]
     Reshard(Rewrite),
     /// Write a checkpoint's tensors, whole, as safetensors
     Export(Export),

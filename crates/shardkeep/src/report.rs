@@ -38,7 +38,11 @@ impl fmt::Display for Report {
         if let Some(path) = &self.path {
             write!(f, "{}: ", path.display())?;
         }
-        write!(f, "{:.1} MB in {:.2?}", self.raw_bytes as f64 / 1e6, self.duration)?;
+        let (unit, scale) = [("GB", 1e9), ("MB", 1e6)]
+            .into_iter()
+            .find(|it| self.raw_bytes as f64 >= it.1)
+            .unwrap_or(("kB", 1e3));
+        write!(f, "{:.2} {unit} in {:.2?}", self.raw_bytes as f64 / scale, self.duration)?;
         if self.stall < self.duration {
             write!(f, ", of which the caller waited {:.2?}", self.stall)?;
         }

@@ -11,6 +11,9 @@ use shardkeep_comm::{CommError, Link};
 use crate::error::ensure;
 use crate::{Communicator, Error, Options, Report, Result};
 
+/// More would only contend for the memory bus.
+const MOST_CORES: usize = 64;
+
 /// Answers other ranks during a wait, and says whether there was anything to do.
 pub(crate) type Serve<'a> = &'a mut dyn FnMut(&mut Link) -> Result<bool, CommError>;
 
@@ -59,7 +62,7 @@ impl<'a> Team<'a> {
         let crowds =
             team.reduce(options.check().map(|()| mine), Opening::merge, |all| all?.check())?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        team.cores = options.threads.unwrap_or(cores.div_ceil(crowds[&place]));
+        team.cores = options.threads.unwrap_or(cores.div_ceil(crowds[&place])).min(MOST_CORES);
         team.phase("wait");
         Ok(team)
     }

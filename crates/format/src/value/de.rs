@@ -93,7 +93,7 @@ impl<'a> Deserializer<'a> for &'a Value {
 
     fn deserialize_unit<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
         match self {
-            Value::Tuple(items) if items.is_empty() => visitor.visit_unit(),
+            Value::None => visitor.visit_unit(),
             other => other.deserialize_any(visitor),
         }
     }

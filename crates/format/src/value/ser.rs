@@ -101,7 +101,7 @@ impl ser::Serializer for Serializer {
     }
 
     fn serialize_unit(self) -> Result<Value> {
-        Ok(Value::Tuple(Vec::new()))
+        Ok(Value::None)
     }
 
     fn serialize_unit_variant(self, _: &'static str, _: u32, name: &'static str) -> Result<Value> {

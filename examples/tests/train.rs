@@ -1,0 +1,50 @@
+//! The example trainer learns, and a resumed run is the run that was interrupted.
+
+use std::process::Command;
+
+use shardkeep_tests::process::{finish, mpirun};
+use shardkeep_tests::scratch;
+
+const TRAIN: &str = env!("CARGO_BIN_EXE_train");
+
+fn assert_resumes_exactly(launch: impl Fn(usize) -> Command) {
+    let folder = scratch();
+    let train = |ranks, line: &str| {
+        finish(launch(ranks).current_dir(folder.path()).args(line.split(' '))).expect(0).stdout
+    };
+    let losses = |log: &str| {
+        Vec::from_iter(
+            log.lines().filter_map(|line| line.split_once("loss ")?.1.parse::<f32>().ok()),
+        )
+    };
+    let straight = losses(&train(4, "--steps 40 --save straight"));
+    assert!(straight[2] < straight[0] / 2.0, "it does not learn: {straight:?}");
+
+    train(4, "--steps 15 --save early");
+    train(4, "--steps 40 --resume early --save resumed");
+    let [a, b] =
+        ["straight", "resumed"].map(|name| shardkeep::read(folder.path().join(name)).unwrap());
+    let tensors: Vec<_> = a.paths().filter(|path| a.tensor(*path).is_ok()).collect();
+    assert_eq!(tensors.len(), 12);
+    tensors
+        .into_iter()
+        .for_each(|path| assert!(a.tensor(path) == b.tensor(path), "{path} differs"));
+
+    // Other ranks draw other dropout masks, so the loss is only close.
+    let on_three = losses(&train(3, "--steps 40 --resume early"));
+    assert!((on_three[1] - straight[2]).abs() < 0.1, "{on_three:?} is far from {straight:?}");
+}
+
+#[test]
+fn under_mpi() {
+    assert_resumes_exactly(|ranks| mpirun(ranks, TRAIN));
+}
+
+#[test]
+fn on_threads() {
+    assert_resumes_exactly(|ranks| {
+        let mut command = Command::new(TRAIN);
+        command.args(["--threads", &ranks.to_string()]);
+        command
+    });
+}

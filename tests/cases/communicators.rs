@@ -1,0 +1,95 @@
+//! The conformance suite on each communicator, and jobs under a real `mpirun`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use shardkeep_comm::Communicator;
+use shardkeep_tests::process::{Finished, finish, mpirun};
+use shardkeep_tests::{assert_says, conformance, scratch};
+
+use crate::RANK;
+
+fn on_threads<T: Send>(size: usize, rank: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = Communicator::threads(size)
+            .into_iter()
+            .map(|comm| scope.spawn(|| rank(comm)))
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn passes_under_mpi(size: usize, case: &str, folder: &Path) -> Finished {
+    let finished = finish(mpirun(size, RANK).arg(case).arg(folder)).expect(0);
+    assert_eq!(finished.stdout.matches("passed").count(), size);
+    finished
+}
+
+#[test]
+fn solo_and_threads_conform() {
+    for size in [1, 3, 35] {
+        on_threads(size, |comm| conformance::all_healthy(&comm));
+    }
+}
+
+#[test]
+fn mpi_conforms() {
+    passes_under_mpi(3, "conformance", Path::new(""));
+}
+
+#[test]
+fn every_thread_names_an_absent_rank_even_deep_in_the_tree() {
+    let silence: fn(Communicator) = |_comm| std::thread::sleep(Duration::from_secs(4));
+    for (absence, words) in [(silence, "rank 34 was silent"), (drop, "rank 34 left")] {
+        let errors = on_threads(35, |comm| conformance::the_last_rank_is_absent(comm, absence));
+        errors[..34].iter().for_each(|error| assert_says(error.as_ref().unwrap(), &[words]));
+    }
+}
+
+#[test]
+fn every_mpi_rank_names_an_absent_rank() {
+    for (case, words) in [("silent", "rank 2 was silent"), ("leave", "rank 2 left")] {
+        let finished = finish(mpirun(3, RANK).arg(case)).expect(3);
+        assert_eq!(finished.stdout.matches(words).count(), 2, "{finished:?}");
+    }
+}
+
+#[test]
+fn four_mpi_ranks_save_and_three_load() {
+    let folder = scratch();
+    passes_under_mpi(4, "save", folder.path());
+    passes_under_mpi(3, "load", folder.path());
+}
+
+#[test]
+fn mpi_ranks_gather_scatter_and_redistribute() {
+    passes_under_mpi(4, "exchange", Path::new(""));
+}
+
+#[test]
+fn an_adopted_communicator_leaves_the_jobs_messages_alone() {
+    passes_under_mpi(4, "adopt", scratch().path());
+}
+
+#[test]
+fn a_shard_past_two_gibibytes_crosses_mpi() {
+    passes_under_mpi(2, "huge", Path::new(""));
+}
+
+#[test]
+fn one_mpi_ranks_mistake_is_every_ranks_error() {
+    let finished = passes_under_mpi(3, "bad-buffer", scratch().path());
+    assert_eq!(
+        finished.stdout.matches("rank 2: weight: the buffer has 5 elements").count(),
+        3,
+        "{finished:?}"
+    );
+}
+
+#[test]
+fn a_launcher_from_another_mpi_is_noticed() {
+    let finished = finish(
+        std::process::Command::new(crate::CLI).env("PMI_SIZE", "4").args(["verify", "anything"]),
+    );
+    assert_says(finished.expect(2).stderr, &["started 4 ranks", "MPI sees only this one"]);
+}

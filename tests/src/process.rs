@@ -1,0 +1,43 @@
+//! Starting programs, alone or under `mpirun`.
+
+use std::path::Path;
+use std::process::Command;
+
+#[derive(Debug)]
+pub struct Finished {
+    /// `None` if a signal ended it.
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn expect(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
+
+/// `program` as `ranks` ranks of a real MPI job, which is ended if it hangs.
+pub fn mpirun(ranks: usize, program: &str) -> Command {
+    let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/mpirun"));
+    command.env("MPIEXEC_TIMEOUT", "300").args(["-n", &ranks.to_string(), program]);
+    command
+}
+
+pub fn finish(command: &mut Command) -> Finished {
+    // Jobs that start together race to make Open MPI's session folder, unless each has its own.
+    let session = tempfile::tempdir().unwrap();
+    let output = command.env("TMPDIR", session.path()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Finished {
+        status: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}

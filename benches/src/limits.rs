@@ -81,7 +81,7 @@ pub fn evict(path: &Path) -> Result<()> {
 
 /// Fills `len` bytes of new memory from `bytes`, as the root of a gather must at the least.
 pub fn copy_to_new_memory(bytes: &[u8], len: usize) -> Result<AlignedBuffer> {
-    let mut buffer = AlignedBuffer::default();
+    let mut buffer = AlignedBuffer::zeroed(len)?;
     for part in buffer.first(len)?.chunks_mut(bytes.len()) {
         part.copy_from_slice(&bytes[..part.len()]);
     }

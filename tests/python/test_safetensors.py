@@ -67,11 +67,17 @@ def test_dtypes_that_numpy_lacks_keep_their_names(shardkeep):
 
 
 def test_only_drops_its_prefix_and_dtype_rounds_floats_as_numpy_does(shardkeep):
-    weight = np.random.default_rng(0).standard_normal(100_000) * 10.0 ** np.arange(-6, 4).repeat(10_000)
+    weight = np.random.default_rng(0).standard_normal(100_000) * 10.0 ** np.arange(-6, 4).repeat(
+        10_000
+    )
     tensors = {"model.a": weight, "model.b": weight.astype("f4"), "model.ids": np.arange(3)}
     save_file(tensors | {"modelling": weight}, "in.safetensors")
     shardkeep("export in.safetensors out.safetensors --only model --dtype f16")
-    expected = {"a": weight.astype("f2"), "b": weight.astype("f4").astype("f2"), "ids": np.arange(3)}
+    expected = {
+        "a": weight.astype("f2"),
+        "b": weight.astype("f4").astype("f2"),
+        "ids": np.arange(3),
+    }
     assert bits(load_file("out.safetensors")) == bits(expected)
 
 

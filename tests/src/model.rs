@@ -178,8 +178,11 @@ impl Model {
 
 /// One rank's buffers for some models, each under a scheme.
 pub struct Shards<'a> {
-    tensors: Vec<(&'a Model, Layout, Vec<Option<usize>>, Vec<u8>)>,
+    tensors: Vec<Held<'a>>,
 }
+
+/// A model and its layout, with the position and the bytes of each local element.
+type Held<'a> = (&'a Model, Layout, Vec<Option<usize>>, Vec<u8>);
 
 impl<'a> Shards<'a> {
     /// The right content, with garbage in the padding.

@@ -6,9 +6,12 @@ use crossbeam::queue::SegQueue;
 
 use crate::{Parcel, Result, Transport};
 
+/// Messages, each with its sender.
+type Inbox = SegQueue<(usize, Vec<u8>)>;
+
 pub(crate) struct Threads {
     rank: usize,
-    inboxes: Arc<[SegQueue<(usize, Vec<u8>)>]>,
+    inboxes: Arc<[Inbox]>,
 }
 
 impl Threads {

@@ -12,7 +12,7 @@ use crate::error::ensure;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Compression {
-    /// While writes are waiting for the store, so that it never slows a save.
+    /// While the store is the bottleneck and the cores have time to spare.
     #[default]
     Auto,
     /// Never.

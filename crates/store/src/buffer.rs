@@ -1,40 +1,77 @@
 //! Page-aligned memory, as direct I/O needs it.
 
 use std::io::Result;
+use std::sync::Mutex;
 
 use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// The most memory that waits in `SPARE`.
+const MOST_SPARE_BYTES: usize = 128 << 20;
 
-/// Reusable page-aligned bytes, which take memory only once they are written.
+/// Work buffers from earlier calls. New memory must be faulted in, which can cost more than the I/O.
+static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+
+/// Page-aligned bytes. The default is an empty work buffer, whose memory is reused after it.
 #[derive(Debug, Default)]
-pub struct AlignedBuffer(Option<MmapMut>);
+pub struct AlignedBuffer {
+    map: Option<MmapMut>,
+    is_private: bool,
+}
 
 impl AlignedBuffer {
-    /// The first `len` bytes. A buffer that has to grow loses its content, and holds zeros.
+    /// At least `len` zeros, which take memory once they are written and give it back when dropped.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        Ok(Self { map: Some(allocate(len)?), is_private: true })
+    }
+
+    /// The first `len` bytes. A buffer that has to grow loses its content.
     pub fn first(&mut self, len: usize) -> Result<&mut [u8]> {
         if len > self.bytes().len() {
-            self.0 = None;
-            let is_huge = len >= HUGE_PAGE;
-            let map =
-                MmapMut::map_anon(len.next_multiple_of(if is_huge { HUGE_PAGE } else { 1 << 16 }))?;
-            // Huge pages are only advice: they make page faults and pinning for I/O cheaper.
-            #[cfg(target_os = "linux")]
-            if is_huge {
-                map.advise(memmap2::Advice::HugePage).ok();
-            }
-            self.0 = Some(map);
+            self.map = None;
+            self.map = Some(take_spare(len).map_or_else(|| allocate(len), Ok)?);
         }
         Ok(&mut self.bytes_mut()[..len])
     }
 
     /// All bytes: at least as many as were ever asked for.
     pub fn bytes(&self) -> &[u8] {
-        self.0.as_deref().unwrap_or_default()
+        self.map.as_deref().unwrap_or_default()
     }
 
     /// All bytes, for writing.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        self.0.as_deref_mut().unwrap_or_default()
+        self.map.as_deref_mut().unwrap_or_default()
     }
+}
+
+impl Drop for AlignedBuffer {
+    fn drop(&mut self) {
+        // Never waits for the lock, which a forked process may have inherited in its locked state.
+        if let Some(map) = self.map.take().filter(|_| !self.is_private)
+            && let Ok(mut spare) = SPARE.try_lock()
+            && spare.iter().map(|it| it.len()).sum::<usize>() + map.len() <= MOST_SPARE_BYTES
+        {
+            spare.push(map);
+        }
+    }
+}
+
+/// The largest spare buffer, if it is large enough. A smaller one is freed, so that the spare and
+/// the busy buffers together never outnumber the most that were ever busy.
+fn take_spare(len: usize) -> Option<MmapMut> {
+    let mut spare = SPARE.try_lock().ok()?;
+    let largest = (0..spare.len()).max_by_key(|&at| spare[at].len())?;
+    Some(spare.swap_remove(largest)).filter(|map| map.len() >= len)
+}
+
+fn allocate(len: usize) -> Result<MmapMut> {
+    let is_huge = len >= HUGE_PAGE;
+    let map = MmapMut::map_anon(len.next_multiple_of(if is_huge { HUGE_PAGE } else { 1 << 16 }))?;
+    // Huge pages are only advice: they make page faults and pinning for I/O cheaper.
+    #[cfg(target_os = "linux")]
+    if is_huge {
+        map.advise(memmap2::Advice::HugePage).ok();
+    }
+    Ok(map)
 }

@@ -10,7 +10,7 @@ use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
 
 /// Workers beyond the cores, so that the store has requests queued while the cores are busy.
-const WAITING_WORKERS: usize = 3;
+const WAITING_WORKERS: usize = 5;
 
 impl Team<'_> {
     /// The bytes that a worker moves at once.

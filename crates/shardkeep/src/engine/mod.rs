@@ -6,6 +6,7 @@ mod block;
 mod copy;
 mod crew;
 mod holdings;
+mod pace;
 mod plan;
 mod read;
 mod transfer;

@@ -4,7 +4,7 @@
 //! file, and writes it. Only as many workers encode as there are cores; the others are in a write.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
@@ -13,6 +13,7 @@ use shardkeep_format::{Catalog, Chunk, ChunkIndex, ChunkKey, DataFile, Encoder, 
 use shardkeep_layout::Region;
 use shardkeep_store::{AlignedBuffer, FileWriter, Store};
 
+use super::pace::Pace;
 use super::plan::{FilePlan, batches};
 use super::{BlockMut, Scratch, Supply, Want};
 use crate::team::Team;
@@ -39,7 +40,7 @@ struct Writing<'a> {
     compression: Compression,
     /// One for each core. Each is made when it first compresses.
     encoders: (Sender<Option<Encoder>>, Receiver<Option<Encoder>>),
-    writes_waiting: AtomicUsize,
+    pace: Pace,
     finished: Mutex<Vec<DataFile>>,
 }
 
@@ -61,9 +62,9 @@ pub(crate) fn write(
     };
     let workers =
         team.workers().min(if is_memory && supply.is_memory() { team.cores } else { usize::MAX });
-    let (encoders, writes_waiting, finished) = (unbounded(), AtomicUsize::new(0), Mutex::default());
-    let writing =
-        Writing { catalog, supply, store, compression, encoders, writes_waiting, finished };
+    let (encoders, pace, finished) =
+        (unbounded(), Pace::new(team.cores.min(workers)), Mutex::default());
+    let writing = Writing { catalog, supply, store, compression, encoders, pace, finished };
     (0..team.cores.min(workers)).for_each(|_| writing.release(None));
     let writing_ref = &writing;
     let jobs = plans.flat_map(move |plan| {
@@ -81,7 +82,8 @@ pub(crate) fn write(
         share,
         jobs,
         |(buffer, scratch), (file, batch): (Arc<OpenFile>, Vec<Tile>)| {
-            let written = writing.write_batch(&file, &batch, buffer, scratch);
+            let written =
+                writing.pace.working(|| writing.write_batch(&file, &batch, buffer, scratch));
             match Arc::into_inner(file) {
                 Some(file) if written.is_ok() => writing.finish(file).and(written),
                 _ => written,
@@ -143,9 +145,7 @@ impl Writing<'_> {
         buffer[end..padded].fill(0);
         (last.len, last.encoding.padding) = (last.len + padded - end, (padded - end) as u32);
         let offset = file.end.fetch_add(padded as u64, Relaxed);
-        self.writes_waiting.fetch_add(1, Relaxed);
-        let written = writer.write_at(offset, &buffer[..padded]);
-        self.writes_waiting.fetch_sub(1, Relaxed);
+        let written = self.pace.writing(|| writer.write_at(offset, &buffer[..padded]));
         written.map_err(|error| Error::io("write", &file.path, error))?;
         chunks.iter_mut().for_each(|chunk| chunk.offset += offset);
         file.chunks.lock().extend(chunks);
@@ -196,8 +196,7 @@ impl Writing<'_> {
 
     fn compresses(&self) -> bool {
         match self.compression {
-            // With a write queued behind the one in progress, the store will not run dry meanwhile.
-            Compression::Auto => self.writes_waiting.load(Relaxed) >= 2,
+            Compression::Auto => self.pace.has_slack(),
             chosen => chosen == Compression::Zstd,
         }
     }

@@ -27,6 +27,7 @@ pub struct State<'a> {
     entries: Vec<(KeyPath, Entry<'a>)>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "most entries are tensors")]
 enum Entry<'a> {
     Tensor(TensorEntry<'a>),
     Value(ValueRef<'a>, Role),

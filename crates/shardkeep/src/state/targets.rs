@@ -63,9 +63,8 @@ impl Entry<'_> {
                 );
                 // SAFETY: the state is borrowed exclusively, and the pieces of a shard with distinct
                 // places never overlap. Only a flat buffer's members share memory, each in its part.
-                let blocks = |pieces: &[Piece]| {
-                    pieces.iter().map(|it| unsafe { memory.block_mut(dtype, it) }).collect()
-                };
+                let block = |piece: &Piece| unsafe { memory.block_mut(dtype, piece) };
+                let blocks = |pieces: &[Piece]| pieces.iter().map(block).collect();
                 let (blocks, padding) = (blocks(shard.pieces()), blocks(shard.padding()));
                 Ok(Target::Tensor(TensorTarget { dtype, shape: &entry.shape, blocks, padding }))
             }

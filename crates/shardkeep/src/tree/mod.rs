@@ -1,5 +1,7 @@
 //! A whole state in one process's memory.
 
+mod storage;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
@@ -8,19 +10,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shardkeep_format::{Array, Catalog, Content, DType, Leaf, Value, from_value, to_value};
 use shardkeep_layout::{Distribution, Mesh, Region, Rule, element_count};
-use shardkeep_store::AlignedBuffer;
 
 use crate::engine::{Block, BlockMut, Holdings, Want};
 use crate::error::ensure;
 use crate::restore::{Origin, select};
 use crate::team::Team;
 use crate::{Buffer, Element, Error, ErrorKind, KeyPath, Layout, Result, State};
+use storage::Storage;
 
 /// A whole state, with every tensor assembled. A leaf is found by its path or by its name.
 pub struct Tree {
     catalog: Catalog,
     /// For each of the catalog's arrays, its bytes if a leaf refers to it.
-    arrays: Vec<Option<Bytes>>,
+    arrays: Storage,
     by_name: HashMap<String, Vec<usize>>,
 }
 
@@ -32,16 +34,14 @@ pub struct Tensor<'a> {
     bytes: &'a [u8],
 }
 
-/// Zeroed bytes that are aligned for any element.
-enum Bytes {
-    Small(Vec<u64>, usize),
-    Large(AlignedBuffer, usize),
-}
-
 impl Tree {
     /// An empty tree.
     pub fn new() -> Self {
-        Self { catalog: Catalog::new(Mesh::line(1)), arrays: Vec::new(), by_name: HashMap::new() }
+        Self {
+            catalog: Catalog::new(Mesh::line(1)),
+            arrays: Storage::default(),
+            by_name: HashMap::new(),
+        }
     }
 
     /// The paths of the leaves, in order.
@@ -67,9 +67,7 @@ impl Tree {
         let leaf = self.leaf(&path.into())?;
         self.stored(leaf, None, false)?.as_slice::<T>()?;
         let array = leaf.content.arrays()[0];
-        Ok(bytemuck::cast_slice_mut(
-            self.arrays[array].as_mut().expect("a leaf's array is kept").get_mut(),
-        ))
+        Ok(bytemuck::cast_slice_mut(self.arrays.get_mut(array).expect("a leaf's array is kept")))
     }
 
     /// A value.
@@ -112,13 +110,13 @@ impl Tree {
         let (dtype, mut state) = (buffer.dtype(), State::new());
         self.check_free(&path)?;
         let local = state.tensor(&path, buffer, shape, Layout::whole()).local(0, 1)?;
-        let mut bytes = Bytes::zeroed(element_count(shape)? * dtype.size())?;
+        let (_, bytes) =
+            self.arrays.extend([Some(element_count(shape)? * dtype.size())])?.remove(0);
         for block in local.data[0].blocks() {
-            BlockMut::dense(dtype, Region::whole(shape), bytes.get_mut()).copy_from(block);
+            BlockMut::dense(dtype, Region::whole(shape), bytes).copy_from(block);
         }
         let whole = Arc::new(Distribution::Rule(Rule::replicated(Mesh::line(1))));
         let array = self.catalog.push_array(Array::new(dtype, shape, whole));
-        self.arrays.push(Some(bytes));
         self.push(Leaf { path, content: Content::Tensor(array) });
         Ok(())
     }
@@ -142,18 +140,18 @@ impl Tree {
     ) -> Result<Self> {
         let settings = &team.options.shared;
         let leaves = select(catalog, settings.subtree.as_deref(), &settings.only)?;
+        let leaves = if is_wanted { leaves } else { Vec::new() };
+        let mut lens = vec![None; catalog.arrays.len()];
+        for array in leaves.iter().flat_map(|leaf| leaf.content.arrays()) {
+            lens[array] = Some(catalog.arrays[array].byte_len());
+        }
         let mut tree =
-            team.vote(Self::allocate(catalog, if is_wanted { leaves } else { Vec::new() }))?;
-        let wants = tree.arrays.iter_mut().zip(&catalog.arrays).enumerate().filter_map(
-            |(position, (bytes, array))| {
-                let into = BlockMut::dense(
-                    array.dtype,
-                    Region::whole(&array.shape),
-                    bytes.as_mut()?.get_mut(),
-                );
-                Some(Want { array: position, into })
-            },
-        );
+            Self { catalog: Catalog { leaves: Vec::new(), ..catalog.clone() }, ..Self::new() };
+        leaves.into_iter().for_each(|leaf| tree.push(leaf));
+        let wants = team.vote(tree.arrays.extend(lens))?.into_iter().map(|(array, bytes)| {
+            let Array { dtype, shape, .. } = &catalog.arrays[array];
+            Want { array, into: BlockMut::dense(*dtype, Region::whole(shape), bytes) }
+        });
         origin.fetch(team, catalog, wants.collect())?;
         team.phase("read");
         Ok(tree)
@@ -165,26 +163,14 @@ impl Tree {
 
     pub(crate) fn holdings(&self) -> Holdings<'_> {
         let mut holdings = Holdings::default();
-        for (position, (bytes, array)) in self.arrays.iter().zip(&self.catalog.arrays).enumerate() {
-            let block = bytes
-                .as_ref()
-                .map(|it| Block::dense(array.dtype, Region::whole(&array.shape), it.get()));
+        for (position, array) in self.catalog.arrays.iter().enumerate() {
+            let block = self
+                .arrays
+                .get(position)
+                .map(|bytes| Block::dense(array.dtype, Region::whole(&array.shape), bytes));
             holdings.insert(position, block.into_iter().collect());
         }
         holdings
-    }
-
-    fn allocate(catalog: &Catalog, leaves: Vec<Leaf>) -> Result<Self> {
-        let catalog = Catalog { leaves: Vec::new(), ..catalog.clone() };
-        let mut tree =
-            Self { arrays: catalog.arrays.iter().map(|_| None).collect(), catalog, ..Self::new() };
-        for leaf in leaves {
-            for array in leaf.content.arrays() {
-                tree.arrays[array] = Some(Bytes::zeroed(tree.catalog.arrays[array].byte_len())?);
-            }
-            tree.push(leaf);
-        }
-        Ok(tree)
     }
 
     fn push(&mut self, leaf: Leaf) {
@@ -221,11 +207,11 @@ impl Tree {
         is_value: bool,
     ) -> Result<Tensor<'t>> {
         let whole = |position: usize| {
-            let (array, bytes) = (&self.catalog.arrays[position], self.arrays[position].as_ref());
+            let (array, bytes) = (&self.catalog.arrays[position], self.arrays.get(position));
             Tensor {
                 dtype: array.dtype,
                 shape: &array.shape,
-                bytes: bytes.expect("a leaf's array is kept").get(),
+                bytes: bytes.expect("a leaf's array is kept"),
             }
         };
         match (&leaf.content, is_value) {
@@ -308,30 +294,5 @@ impl<'a> Tensor<'a> {
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {:?}", self.dtype, self.shape)
-    }
-}
-
-impl Bytes {
-    fn zeroed(len: usize) -> Result<Self> {
-        if len < 2 << 20 {
-            return Ok(Self::Small(vec![0; len.div_ceil(8)], len));
-        }
-        let mut buffer = AlignedBuffer::default();
-        buffer.first(len).map_err(Error::out_of_memory)?;
-        Ok(Self::Large(buffer, len))
-    }
-
-    fn get(&self) -> &[u8] {
-        match self {
-            Self::Small(words, len) => &bytemuck::cast_slice(words)[..*len],
-            Self::Large(buffer, len) => &buffer.bytes()[..*len],
-        }
-    }
-
-    fn get_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Small(words, len) => &mut bytemuck::cast_slice_mut(words)[..*len],
-            Self::Large(buffer, len) => &mut buffer.bytes_mut()[..*len],
-        }
     }
 }

@@ -86,10 +86,12 @@ impl Bench<'_> {
         }
         for (name, _) in COMPRESSIONS {
             self.prepare(|| evict(self.folder))?;
+            self.shards.clear();
             let job = format!("cold load on {}, {name}", self.comm.size());
             self.timings.time(&job, || {
                 shardkeep::load(&self.comm, &mut self.shards.state(), self.folder.join(name))
             })?;
+            self.shards.check()?;
         }
         Ok(())
     }
@@ -101,9 +103,14 @@ impl Bench<'_> {
         self.timings.time("one copy into new memory", || {
             limits::copy_to_new_memory(self.shards.bytes(), len)
         })?;
-        self.timings
+        let tree = self
+            .timings
             .time("gather to rank 0", || shardkeep::gather(&self.comm, &self.shards.state(), 0))?;
-        Ok(())
+        self.shards.clear();
+        self.timings.time("scatter from rank 0", || {
+            shardkeep::scatter(&self.comm, tree.as_ref(), &mut self.shards.state(), 0)
+        })?;
+        self.shards.check()
     }
 
     fn print(&self, arguments: &Arguments) {
@@ -121,6 +128,7 @@ impl Bench<'_> {
         }
         if !arguments.load_only {
             println!("{}", self.timings.row("gather to rank 0", "one copy"));
+            println!("{}", self.timings.row("scatter from rank 0", "one copy"));
             let [auto, none, zstd] = self.sizes;
             println!("size, as a share of raw: auto {auto:.3}, none {none:.3}, zstd {zstd:.3}");
         }
@@ -146,7 +154,7 @@ fn run(arguments: &Arguments, world: &mpi::topology::SimpleCommunicator) -> Outc
         folder: &arguments.folder,
         sizes: [0.0; 3],
     };
-    let before = bench.shards.bytes().to_vec();
+
     if arguments.load_only {
         METHODS[0].write(&bench.raw_file(), bench.shards.bytes())?;
     }
@@ -158,9 +166,7 @@ fn run(arguments: &Arguments, world: &mpi::topology::SimpleCommunicator) -> Outc
         }
         bench.loads()?;
     }
-    if bench.shards.bytes() != before {
-        return Err("the state changed on its way through the checkpoints".into());
-    }
+
     if bench.comm.rank() == 0 {
         bench.print(arguments);
     }

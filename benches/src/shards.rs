@@ -4,6 +4,7 @@ use std::path::Path;
 
 use shardkeep::internal::Team;
 use shardkeep::{Buffer, Communicator, DType, KeyPath, Layout, Mesh, Options, Result, State};
+use shardkeep_format::checksum;
 use shardkeep_interop::Stored;
 use shardkeep_store::AlignedBuffer;
 
@@ -12,6 +13,7 @@ pub struct Shards {
     tensors: Vec<(KeyPath, DType, Vec<usize>, Layout, usize)>,
     memory: AlignedBuffer,
     len: usize,
+    checksum: u128,
     /// Over all ranks.
     pub total_bytes: usize,
 }
@@ -35,11 +37,26 @@ impl Shards {
             tensors,
             memory: AlignedBuffer::default(),
             len,
+            checksum: 0,
             total_bytes: catalog.raw_bytes() as usize,
         };
-        shards.memory.first(len).map_err(shardkeep::Error::out_of_memory)?;
+        shards.memory = AlignedBuffer::zeroed(len).map_err(shardkeep::Error::out_of_memory)?;
         shardkeep::load(comm, &mut shards.state(), path)?;
+        shards.checksum = checksum(shards.bytes());
         Ok(shards)
+    }
+
+    pub fn clear(&mut self) {
+        self.memory.bytes_mut().fill(0);
+    }
+
+    /// Fails unless the bytes are those that were first loaded.
+    pub fn check(&self) -> crate::Outcome {
+        if checksum(self.bytes()) == self.checksum {
+            Ok(())
+        } else {
+            Err("the state came back changed".into())
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {

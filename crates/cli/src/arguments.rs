@@ -8,7 +8,7 @@ use shardkeep::{Compression, DType, Mesh};
 
 /// Checkpoints for distributed training.
 ///
-/// A run folder stands for its newest checkpoint. Under mpirun, the ranks share the work.
+/// A run folder stands for its newest checkpoint, and RUN/best for its best. Under mpirun, the ranks share the work.
 ///
 /// Exit status: 0 fine; 1 damaged (verify) or different (diff); 2 any other failure.
 #[derive(Debug, Parser)]
@@ -59,6 +59,38 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List a run's checkpoints
+    Ls {
+        /// A run folder
+        run: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove a run's checkpoints that no rule keeps, and the leftovers of failed saves
+    Prune(Prune),
+}
+
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("keep").required(true).multiple(true)))]
+pub(crate) struct Prune {
+    /// A run folder
+    pub(crate) run: PathBuf,
+    /// Keep the N that were committed last
+    #[arg(long, group = "keep", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(crate) keep_last: Option<u64>,
+    /// Keep those committed less than this long ago
+    #[arg(long, group = "keep", value_name = "SECONDS", value_parser = seconds)]
+    pub(crate) keep_seconds: Option<Duration>,
+    /// Keep those whose step is a multiple of K
+    #[arg(long, group = "keep", value_name = "K", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(crate) keep_every: Option<u64>,
+    /// Keep the N with the best metrics
+    #[arg(long, group = "keep", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(crate) keep_best: Option<u64>,
+    /// Only say what would be removed
+    #[arg(long)]
+    pub(crate) dry_run: bool,
 }
 
 #[derive(Debug, Args)]
@@ -79,6 +111,9 @@ pub(crate) struct Rewrite {
     /// Lossless compression; auto compresses while that does not slow the writing
     #[arg(long, default_value = "auto")]
     pub(crate) compression: CompressionChoice,
+    /// Read the new files back before committing them
+    #[arg(long)]
+    pub(crate) verify: bool,
     /// Replace the checkpoint at DST, atomically
     #[arg(long)]
     pub(crate) overwrite: bool,

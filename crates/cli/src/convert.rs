@@ -15,14 +15,8 @@ pub(crate) fn rewrite(team: &mut Team<'_>, arguments: &Rewrite) -> Result<Output
         (None, size) => (size, NewLayout::WorldSize(size)),
     };
     let stored = Stored::open(team, &arguments.src)?;
-    let report = interop::reshard(
-        team,
-        stored.source(),
-        &arguments.dst,
-        &layout,
-        &rules,
-        arguments.overwrite,
-    )?;
+    let report =
+        interop::reshard(team, &stored, &arguments.dst, &layout, &rules, arguments.overwrite)?;
     let report = team.close("resharded", report)?;
     Ok(summary(&stored, report, &format!(" for {}", counted(size, "rank"))))
 }

@@ -8,6 +8,7 @@ mod convert;
 mod draw;
 mod inspect;
 mod output;
+mod runs;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind::BrokenPipe, Write};
@@ -75,13 +76,15 @@ fn execute(comm: &Communicator, arguments: &Arguments, bar: ProgressBar) -> Resu
         bar.set_position(done);
     });
     if let Command::Import(rewrite) | Command::Reshard(rewrite) = &arguments.command {
-        options = options.compression(rewrite.compression.into());
+        options = options.compression(rewrite.compression.into()).verify(rewrite.verify);
     }
     let team = &mut Team::open(comm, &options, &format!("{:?}", arguments.command))?;
     match &arguments.command {
         Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(team, rewrite),
         Command::Export(export) => convert::export(team, export),
         Command::Inspect(inspect) => inspect::inspect(team, inspect),
+        Command::Ls { run, json } => runs::list(team, run, *json),
+        Command::Prune(prune) => runs::prune(team, prune),
         Command::Verify { path, json } => check::verify(team, path, *json),
         Command::Diff { a, b, only, json } => check::diff(team, [a, b], only, *json),
     }

@@ -8,12 +8,13 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::hub::Hub;
 use crate::threads::Threads;
-use crate::{Link, Result, Transport};
+use crate::{CommError, Link, Result, Transport};
 
 /// One rank's end of a group.
 pub struct Communicator {
     rank: usize,
     size: usize,
+    allows_threads: bool,
     link: Mutex<Link>,
 }
 
@@ -24,7 +25,12 @@ impl Communicator {
     }
 
     pub(crate) fn on(link: Link) -> Self {
-        Self { rank: link.rank(), size: link.size(), link: Mutex::new(link) }
+        Self {
+            rank: link.rank(),
+            size: link.size(),
+            allows_threads: link.allows_threads(),
+            link: Mutex::new(link),
+        }
     }
 
     /// The ends of a group in this process, in the order of their ranks.
@@ -53,6 +59,21 @@ impl Communicator {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// Whether it may be used on a background thread.
+    pub fn allows_threads(&self) -> bool {
+        self.allows_threads
+    }
+
+    /// As [`Link::fork`].
+    pub fn fork(&self, label: &str) -> Self {
+        self.link.lock().fork(label)
+    }
+
+    /// Breaks the channel on every rank, for a reason of this rank's.
+    pub fn abort(&self, reason: String) -> CommError {
+        self.link.lock().abort(format!("rank {}: {reason}", self.rank))
     }
 
     /// Takes the link for one call, in which a rank that is silent for `timeout` has failed.

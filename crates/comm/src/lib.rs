@@ -16,6 +16,8 @@ use std::sync::Arc;
 pub use communicator::Communicator;
 pub use launcher::launched_size;
 pub use link::{Backoff, Link};
+#[cfg(feature = "mpi")]
+pub use mpi::before_mpi_ends;
 
 /// A failure of the ranks to communicate. The communicator is unusable after it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -32,6 +32,8 @@ pub struct Link {
     /// The first round that each departed rank will miss.
     departed: HashMap<usize, u64>,
     last_beat: Instant,
+    /// No deadline runs from before this.
+    renewed: Instant,
     receipt: Arc<()>,
     broken: Option<CommError>,
 }
@@ -55,6 +57,7 @@ impl Link {
             last_heard,
             departed,
             last_beat,
+            renewed: last_beat,
             receipt,
             broken,
         }
@@ -67,6 +70,10 @@ impl Link {
         self.broken.as_ref().map(unusable).map_or(Ok(()), Err)
     }
 
+    pub(crate) fn allows_threads(&self) -> bool {
+        self.hub.lock().transport.allows_threads()
+    }
+
     /// This rank.
     pub fn rank(&self) -> usize {
         self.rank
@@ -75,11 +82,6 @@ impl Link {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.size
-    }
-
-    /// Whether a fork may be used on a background thread.
-    pub fn allows_threads(&self) -> bool {
-        self.hub.lock().transport.allows_threads()
     }
 
     /// Another channel among the same ranks. All must fork between the same two collectives, and
@@ -176,8 +178,14 @@ impl Link {
         }
     }
 
+    /// Starts every deadline again.
+    pub fn renew(&mut self) {
+        self.renewed = Instant::now();
+    }
+
     /// Fails if `peer`, awaited from `since`, has left or has been silent for too long.
     pub fn check(&mut self, peer: usize, since: Instant) -> Result<()> {
+        let since = since.max(self.renewed);
         let has_left = self.departed.get(&peer).is_some_and(|&round| round <= self.round);
         if has_left {
             return Err(self.abort(format!("rank {peer} left the job without making this call")));

@@ -17,7 +17,7 @@ pub use catalog::{Array, Catalog, Content, Leaf, PerRank, Stack};
 pub use codec::{Decoder, Encoder, Encoding};
 pub use dtype::DType;
 pub use index::{Chunk, ChunkIndex, ChunkKey};
-pub use manifest::{Commit, DataFile, Manifest, SaveId};
+pub use manifest::{Commit, DataFile, Manifest, SaveId, Summary};
 pub use number::{can_cast, cast, to_complex};
 pub use path::{Key, KeyPath, check_tree, is_under, printable};
 pub use value::{Value, from_value, to_value};

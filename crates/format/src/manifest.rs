@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::{self, proto};
 use crate::{
-    Catalog, ChunkKey, FormatError, MAX_INDEX_BYTES, MAX_MANIFEST_BYTES, Result, VERSION, checksum,
-    ensure, invalid, printable,
+    Array, Catalog, ChunkKey, FormatError, MAX_INDEX_BYTES, MAX_MANIFEST_BYTES, Result, VERSION,
+    checksum, ensure, invalid, printable,
 };
 
 const MAGIC: &[u8; 8] = b"SHRDKEEP";
@@ -48,6 +48,17 @@ pub struct Commit {
     pub sequence: u64,
     /// What ranks the checkpoint among the run's best.
     pub metric: Option<f64>,
+    /// Which way.
+    pub higher_is_better: bool,
+}
+
+/// What a listing needs of a manifest.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs)]
+pub struct Summary {
+    pub commit: Commit,
+    pub world_size: usize,
+    pub stored_bytes: u64,
 }
 
 /// A data file, as the manifest describes it.
@@ -88,26 +99,52 @@ impl Manifest {
     /// Decodes and checks the content of `manifest.pb`.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let message = proto::Manifest::decode(open_envelope(bytes)?)?;
-        if let Some(feature) = message.features.first() {
-            return Err(FormatError::Unsupported(format!(
-                "it needs the feature \"{}\", which this release lacks; upgrade shardkeep",
-                printable(feature)
-            )));
-        }
+        check_features(&message.features)?;
         let manifest = wire::decode(message)?;
         manifest.catalog.check()?;
         manifest.check_files()?;
         Ok(manifest)
     }
 
-    /// Checks the envelope of `manifest.pb`, and decodes only its commit.
-    pub fn decode_commit(bytes: &[u8]) -> Result<Commit> {
+    /// Checks the envelope of `manifest.pb`, and decodes only a summary.
+    pub fn summarise(bytes: &[u8]) -> Result<Summary> {
+        /// Some fields of `proto::Manifest`.
         #[derive(Message)]
         struct Head {
+            #[prost(string, repeated, tag = "1")]
+            features: Vec<String>,
             #[prost(message, optional, tag = "2")]
             commit: Option<proto::Commit>,
+            #[prost(uint32, tag = "3")]
+            world_size: u32,
+            #[prost(message, repeated, tag = "10")]
+            files: Vec<proto::DataFile>,
         }
-        wire::decode_commit(Head::decode(open_envelope(bytes)?)?.commit)
+        let head = Head::decode(open_envelope(bytes)?)?;
+        check_features(&head.features)?;
+        let stored_bytes = head.files.iter().fold(0u64, |sum, file| sum.saturating_add(file.size));
+        Ok(Summary {
+            commit: wire::decode_commit(head.commit)?,
+            world_size: head.world_size as usize,
+            stored_bytes,
+        })
+    }
+
+    /// Checks that the indexes have room for the arrays' chunks. Work on a checkpoint that passes is
+    /// bounded by the size of its files, whatever shapes it claims.
+    pub fn check_room(&self) -> Result<()> {
+        const LEAST_ENTRY_BYTES: usize = 20;
+        let chunks = |array: &Array| {
+            array.shape.iter().zip(&array.tile).map(|(len, tile)| len.div_ceil(*tile)).product()
+        };
+        let chunks = self.catalog.arrays.iter().map(chunks).fold(0, usize::saturating_add);
+        let room = self
+            .files
+            .iter()
+            .map(|file| file.index_len / LEAST_ENTRY_BYTES)
+            .fold(0, usize::saturating_add);
+        ensure!(chunks <= room, "its arrays need {chunks} chunks, more than its files can have");
+        Ok(())
     }
 
     /// The size of all data files.
@@ -134,6 +171,16 @@ impl Manifest {
         }
         Ok(())
     }
+}
+
+fn check_features(features: &[String]) -> Result<()> {
+    let lacking = |feature: &String| {
+        format!(
+            "it needs the feature \"{}\", which this release lacks; upgrade shardkeep",
+            printable(feature)
+        )
+    };
+    features.first().map_or(Ok(()), |feature| Err(FormatError::Unsupported(lacking(feature))))
 }
 
 fn open_envelope(bytes: &[u8]) -> Result<&[u8]> {

@@ -34,6 +34,8 @@ pub const MAX_DIMS: usize = 32;
 pub const MAX_RANKS: usize = 1 << 20;
 /// The most separate boxes that a rule may give one rank.
 pub const MAX_PIECES: usize = 1 << 16;
+/// The most separate boxes that a rule may cut a tensor into, over all ranks.
+pub const MAX_PARTS: usize = 1 << 22;
 
 /// A layout that does not fit its tensor or its mesh.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

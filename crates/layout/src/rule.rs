@@ -8,8 +8,8 @@ use smallvec::smallvec;
 
 use crate::region::{dot, overlap};
 use crate::{
-    Dims, MAX_PIECES, Mesh, Piece, Region, Result, Shard, element_count, ensure, row_major_strides,
-    unravel,
+    Dims, MAX_PARTS, MAX_PIECES, Mesh, Piece, Region, Result, Shard, element_count, ensure,
+    row_major_strides, unravel,
 };
 
 /// What one mesh axis does to a tensor. An axis with no placement replicates.
@@ -142,6 +142,10 @@ impl Rule {
             pieces = pieces.saturating_mul(self.check_cut(cut, &padded)?);
         }
         ensure!(pieces <= MAX_PIECES, "a shard would have more than {MAX_PIECES} separate boxes");
+        ensure!(
+            pieces * self.mesh.size() <= MAX_PARTS,
+            "the ranks would have more than {MAX_PARTS} separate boxes"
+        );
         if let Some(FlatCut { start, len, .. }) = self.flat {
             let count: usize = self.largest_shard(shape).iter().product();
             let end = start.saturating_add(count);

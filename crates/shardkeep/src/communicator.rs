@@ -2,14 +2,20 @@
 
 use std::panic::resume_unwind;
 
+use crate::background::Background;
+
 /// One rank's connection to the others. All ranks make the same calls on it, in the same order.
-#[derive(Debug)]
-pub struct Communicator(pub(crate) shardkeep_comm::Communicator);
+///
+/// Dropping it waits for its background save.
+pub struct Communicator {
+    pub(crate) background: Background,
+    pub(crate) channel: shardkeep_comm::Communicator,
+}
 
 impl Communicator {
     /// This process alone.
     pub fn solo() -> Self {
-        Self(shardkeep_comm::Communicator::threads(1).remove(0))
+        Self::on(shardkeep_comm::Communicator::threads(1).remove(0))
     }
 
     /// Runs `rank` on `size` threads, each as one rank, and returns their results in order.
@@ -20,7 +26,7 @@ impl Communicator {
         let (ends, rank) = (shardkeep_comm::Communicator::threads(size), &rank);
         std::thread::scope(|scope| {
             let threads: Vec<_> =
-                ends.into_iter().map(|end| scope.spawn(move || rank(Self(end)))).collect();
+                ends.into_iter().map(|end| scope.spawn(move || rank(Self::on(end)))).collect();
             threads
                 .into_iter()
                 .map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)))
@@ -33,7 +39,7 @@ impl Communicator {
     /// Unless the program has started MPI, this starts it, and dropping the communicator ends it.
     #[cfg(feature = "mpi")]
     pub fn mpi() -> crate::Result<Self> {
-        Ok(Self(shardkeep_comm::Communicator::mpi()?))
+        Ok(Self::on(shardkeep_comm::Communicator::mpi()?))
     }
 
     /// The ranks of one of the job's own MPI communicators. Collective over those ranks.
@@ -41,16 +47,26 @@ impl Communicator {
     /// It works on a private copy, so its messages never meet the job's.
     #[cfg(feature = "mpi")]
     pub fn adopt(communicator: &impl mpi::traits::Communicator) -> crate::Result<Self> {
-        Ok(Self(shardkeep_comm::Communicator::adopt(communicator)?))
+        Ok(Self::on(shardkeep_comm::Communicator::adopt(communicator)?))
     }
 
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank()
+        self.channel.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.0.size()
+        self.channel.size()
+    }
+
+    fn on(channel: shardkeep_comm::Communicator) -> Self {
+        Self { background: Background::new(channel.fork("background")), channel }
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.channel.fmt(f)
     }
 }

@@ -36,6 +36,7 @@
 //! and [`Options`] has each of them as a method.
 
 mod agree;
+mod background;
 mod checkpoint;
 mod communicator;
 mod engine;
@@ -45,6 +46,7 @@ mod load;
 mod options;
 mod report;
 mod restore;
+mod run;
 mod save;
 mod state;
 mod team;
@@ -52,10 +54,12 @@ mod tree;
 
 use std::path::Path;
 
+pub use background::PendingSave;
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Compression, Options};
 pub use report::Report;
+pub use run::{Best, Checkpointer, Resumed, Retention, Saved, Schedule, Step, Stepped};
 pub use shardkeep_format::{DType, Key, KeyPath};
 pub use shardkeep_layout::{Flat, Layout, LayoutError, Mesh, Region, Shard};
 pub use state::{Buffer, Element, State, ValueRef};
@@ -65,13 +69,14 @@ pub use tree::{Tensor, Tree};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::checkpoint::{
-        Checkpoint, MANIFEST, Verdict, checkpoints_in, is_ours, publish, verify,
+        Checkpoint, Lineage, MANIFEST, Verdict, checkpoints_in, is_only_leftovers, publish, verify,
     };
     pub use crate::engine::{
         BlockMut, Extent, Reader, Scratch, Source, Want, batches, spread_replicas,
     };
     pub use crate::report::some_of;
     pub use crate::restore::{is_chosen, pair, select};
+    pub use crate::run::{Pruned, prune};
     pub use crate::team::Team;
 }
 
@@ -83,10 +88,23 @@ pub fn save(comm: &Communicator, state: &State<'_>, path: impl AsRef<Path>) -> R
     Options::new().save(comm, state, path)
 }
 
+/// Copies the state, and saves the copy in the background. Collective, but it waits for no rank.
+///
+/// The state may be changed as soon as this returns, and the save commits without another call. It
+/// first waits for the communicator's previous background save, and returns that one's failure.
+/// Where MPI allows no background thread, it saves at once and says so in the report.
+pub fn async_save(
+    comm: &Communicator,
+    state: &State<'_>,
+    path: impl AsRef<Path>,
+) -> Result<PendingSave> {
+    Options::new().async_save(comm, state, path)
+}
+
 /// Fills a state from a checkpoint, whatever the layout and world size that saved it. Collective.
 ///
 /// Names, shapes and dtypes are checked on all ranks before anything is written. A run folder
-/// stands for its newest checkpoint.
+/// stands for its newest checkpoint, and `RUN/best` for the one with the best metric.
 pub fn load(comm: &Communicator, state: &mut State<'_>, path: impl AsRef<Path>) -> Result<Report> {
     Options::new().load(comm, state, path)
 }
@@ -94,6 +112,11 @@ pub fn load(comm: &Communicator, state: &mut State<'_>, path: impl AsRef<Path>) 
 /// Reads a whole checkpoint into this process's memory.
 pub fn read(path: impl AsRef<Path>) -> Result<Tree> {
     Options::new().read(path)
+}
+
+/// The checkpoints in a run folder, by step.
+pub fn list(run: impl AsRef<Path>) -> Result<Vec<Saved>> {
+    Options::new().list(run)
 }
 
 /// Assembles the whole state on rank `root`. The other ranks get `None`. Collective.

@@ -17,16 +17,10 @@ impl Options {
         path: impl AsRef<Path>,
     ) -> Result<Report> {
         let path = path.as_ref();
+        comm.background.settle(self)?;
         let mut team = Team::open(comm, self, &format!("a load of {}", path.display()))?;
-        let checkpoint = Checkpoint::open(&mut team, path)?;
-        let (reader, name) =
-            (Reader::new(&checkpoint, &team), checkpoint.path().display().to_string());
-        let mut report =
-            restore(&mut team, checkpoint.catalog(), &Origin::Files(&reader), &name, state)?;
-        report.notes.extend_from_slice(&checkpoint.notes);
-        let (path, stored_bytes) =
-            (Some(checkpoint.path().to_owned()), checkpoint.manifest.stored_bytes());
-        team.close("loaded", Report { path, stored_bytes, ..report })
+        let report = load(&mut team, state, path)?;
+        team.close("loaded", report)
     }
 
     /// [`read`](crate::read) with these settings.
@@ -38,4 +32,15 @@ impl Options {
         let reader = Reader::new(&checkpoint, &team);
         Tree::fetch(&mut team, checkpoint.catalog(), &Origin::Files(&reader), true)
     }
+}
+
+/// Collective.
+pub(crate) fn load(team: &mut Team<'_>, state: &mut State<'_>, path: &Path) -> Result<Report> {
+    let checkpoint = Checkpoint::open(team, path)?;
+    let (reader, name) = (Reader::new(&checkpoint, team), checkpoint.path().display().to_string());
+    let mut report = restore(team, checkpoint.catalog(), &Origin::Files(&reader), &name, state)?;
+    report.notes.extend_from_slice(&checkpoint.notes);
+    let (path, stored_bytes) =
+        (Some(checkpoint.path().to_owned()), checkpoint.manifest.stored_bytes());
+    Ok(Report { path, stored_bytes, ..report })
 }

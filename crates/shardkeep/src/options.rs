@@ -38,6 +38,7 @@ pub struct Options {
     pub(crate) memory: usize,
     pub(crate) threads: Option<usize>,
     pub(crate) compression: Compression,
+    pub(crate) verify: bool,
     pub(crate) shared: Shared,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) progress: Option<Progress>,
@@ -61,6 +62,7 @@ impl Default for Options {
             memory: 256 << 20,
             threads: None,
             compression: Compression::Auto,
+            verify: false,
             shared: Shared::default(),
             store: Arc::new(LocalStore::default()),
             progress: None,
@@ -94,6 +96,13 @@ impl Options {
     /// Whether large transfers bypass the page cache, where that is possible. They do by default.
     pub fn direct_io(self, direct_io: bool) -> Self {
         Self { store: Arc::new(LocalStore { direct_io }), ..self }
+    }
+
+    /// Checks everything a second time, against faults in this host's memory or in the store.
+    ///
+    /// A save reads its files back before it commits, and a load hashes the tensors where they lie.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
     }
 
     /// Saving: whether to compress.
@@ -175,6 +184,7 @@ impl std::fmt::Debug for Options {
             .field("memory", &self.memory)
             .field("threads", &self.threads)
             .field("compression", &self.compression)
+            .field("verify", &self.verify)
             .field("shared", &self.shared)
             .finish_non_exhaustive()
     }

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use crate::agree::agree;
-use crate::checkpoint::publish;
+use crate::checkpoint::{Lineage, publish};
+use crate::state::Local;
 use crate::team::Team;
-use crate::{Communicator, Options, Report, Result, State};
+use crate::{Communicator, Options, PendingSave, Report, Result, State};
 
 impl Options {
     /// [`save`](crate::save) with these settings.
@@ -16,10 +17,50 @@ impl Options {
         path: impl AsRef<Path>,
     ) -> Result<Report> {
         let (path, local) = (path.as_ref(), state.local(comm.rank(), comm.size()));
-        let mut team = Team::open(comm, self, &format!("a save to {}", path.display()))?;
-        let agreed = agree(&mut team, &local)?;
-        let mut report = publish(&mut team, path, &agreed.catalog, &agreed.holdings)?;
-        report.notes.extend(agreed.notes);
+        comm.background.settle(self)?;
+        let mut team = Team::open(comm, self, &describe(path))?;
+        let report = save(&mut team, &local, path, Lineage::Latest)?;
         team.close("saved", report)
     }
+
+    /// [`async_save`](crate::async_save) with these settings.
+    pub fn async_save(
+        &self,
+        comm: &Communicator,
+        state: &State<'_>,
+        path: impl AsRef<Path>,
+    ) -> Result<PendingSave> {
+        let (call, path) = (describe(path.as_ref()), anchored(path.as_ref()));
+        comm.background.start(
+            self,
+            state,
+            call,
+            false,
+            move |team: &mut Team<'_>, local: &Result<Local<'_>>| {
+                save(team, local, &path, Lineage::Latest)
+            },
+        )
+    }
+}
+
+pub(crate) fn describe(path: &Path) -> String {
+    format!("a save to {}", path.display())
+}
+
+/// The path from the root, for use after the program may have changed its working folder.
+pub(crate) fn anchored(path: &Path) -> std::path::PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+}
+
+/// Collective.
+pub(crate) fn save(
+    team: &mut Team<'_>,
+    local: &Result<Local<'_>>,
+    path: &Path,
+    lineage: Lineage,
+) -> Result<Report> {
+    let agreed = agree(team, local)?;
+    let mut report = publish(team, path, &agreed.catalog, &agreed.holdings, lineage)?;
+    report.notes.extend(agreed.notes);
+    Ok(report)
 }

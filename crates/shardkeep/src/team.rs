@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use shardkeep_comm::{CommError, Link};
+use shardkeep_comm::{CommError, Communicator as Channel, Link};
 
 use crate::error::ensure;
 use crate::{Communicator, Error, Options, Report, Result};
@@ -50,13 +50,28 @@ struct Opening {
 impl<'a> Team<'a> {
     /// Waits for all ranks, and checks that they make the same `call`.
     pub fn open(comm: &'a Communicator, options: &'a Options, call: &str) -> Result<Self> {
+        Self::on(&comm.channel, options, call)
+    }
+
+    /// Takes the channel, without meeting the other ranks.
+    pub(crate) fn join(channel: &'a Channel, options: &'a Options) -> Result<Self> {
         let started = Instant::now();
         // A rank with a bad timeout must still live long enough to tell the others.
         let timeout =
             if options.timeout.is_zero() { Options::new().timeout } else { options.timeout };
-        let link = comm.0.lock(timeout)?;
-        let mut team =
-            Self { link, options, cores: 1, started, phases: Vec::new(), busy: Duration::ZERO };
+        Ok(Self {
+            link: channel.lock(timeout)?,
+            options,
+            cores: 1,
+            started,
+            phases: Vec::new(),
+            busy: Duration::ZERO,
+        })
+    }
+
+    /// As `open`, on any channel.
+    pub(crate) fn on(channel: &'a Channel, options: &'a Options, call: &str) -> Result<Self> {
+        let mut team = Self::join(channel, options)?;
         let (call, place) = ((call.to_owned(), format!("{:?}", options.shared)), place());
         let mine = Opening { calls: [(call, team.rank())].into(), crowds: [(place, 1)].into() };
         let crowds =
@@ -143,6 +158,12 @@ impl<'a> Team<'a> {
         let time = self.started.elapsed().saturating_sub(earlier);
         tracing::debug!(target: "shardkeep", rank = self.rank(), phase = name, seconds = time.as_secs_f64());
         self.phases.push((name, time));
+    }
+
+    /// Counts a phase that came before the ranks met.
+    pub(crate) fn began_earlier(&mut self, name: &'static str, time: Duration) {
+        self.started -= time;
+        self.phases.insert(0, (name, time));
     }
 
     /// Ends the call: waits for all ranks, and completes the report.

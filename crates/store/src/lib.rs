@@ -4,6 +4,8 @@
 
 mod buffer;
 mod local;
+#[cfg(feature = "simulated")]
+pub mod simulated;
 
 use std::fmt::Debug;
 use std::io::Result;
@@ -75,6 +77,9 @@ pub trait FileReader: Send + Sync {
 
     /// Whether these bytes are probably in memory, so that many small reads cost no more than one.
     fn is_cached(&self, offset: u64, len: usize) -> bool;
+
+    /// Drops its synced bytes from this host's cache, so that the next reads come from the store.
+    fn evict(&self) {}
 
     /// Reads a long stretch that is not cached into some part of `buffer`.
     fn read_span<'a>(

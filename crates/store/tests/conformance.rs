@@ -106,5 +106,6 @@ macro_rules! conformance {
 conformance! {
     direct: LocalStore::default(), env!("CARGO_TARGET_TMPDIR");
     buffered: LocalStore { direct_io: false }, env!("CARGO_TARGET_TMPDIR");
+    simulated: shardkeep_store::simulated::SimulatedStore::default(), env!("CARGO_TARGET_TMPDIR");
     tmpfs: LocalStore::default(), "/dev/shm";
 }

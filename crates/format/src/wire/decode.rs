@@ -31,9 +31,23 @@ pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
 }
 
 pub(crate) fn decode_commit(commit: Option<proto::Commit>) -> Result<Commit> {
-    let proto::Commit { generation, nonce, time_ms, run_generation, sequence, metric } =
-        required(commit, "commit")?;
-    Ok(Commit { id: SaveId { generation, nonce }, time_ms, run_generation, sequence, metric })
+    let proto::Commit {
+        generation,
+        nonce,
+        time_ms,
+        run_generation,
+        sequence,
+        metric,
+        higher_is_better,
+    } = required(commit, "commit")?;
+    Ok(Commit {
+        id: SaveId { generation, nonce },
+        time_ms,
+        run_generation,
+        sequence,
+        metric,
+        higher_is_better,
+    })
 }
 
 fn all<A, B>(items: Vec<A>, convert: impl FnMut(A) -> Result<B>) -> Result<Vec<B>> {

@@ -25,6 +25,7 @@ pub(crate) fn encode(manifest: &Manifest) -> Result<proto::Manifest> {
             run_generation: commit.run_generation,
             sequence: commit.sequence,
             metric: commit.metric,
+            higher_is_better: commit.higher_is_better,
         }),
         world_size: catalog.world_size as u32,
         mesh: tables.mesh(&catalog.mesh),

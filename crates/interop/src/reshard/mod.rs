@@ -7,12 +7,14 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep::internal::{Reader, Source, Team, publish, spread_replicas};
+use shardkeep::internal::{Lineage, Reader, Team, publish, spread_replicas};
 use shardkeep::{Mesh, Report, Result};
 use shardkeep_format::{Array, Catalog, Content};
 use shardkeep_layout::{Distribution, Rule};
 
 pub use rules::Rules;
+
+use crate::Stored;
 
 /// The ranks to lay a checkpoint out for.
 #[derive(Debug, Clone)]
@@ -23,20 +25,26 @@ pub enum NewLayout {
     Mesh(Mesh),
 }
 
-/// Writes all of `source` to the folder `destination`, which may be its own.
+/// Writes all of `stored` to the folder `destination`, which may be its own.
 pub fn reshard(
     team: &mut Team<'_>,
-    source: &dyn Source,
+    stored: &Stored,
     destination: &Path,
     layout: &NewLayout,
     rules: &Rules,
     overwrite: bool,
 ) -> Result<Report> {
+    let (source, lineage) = match stored {
+        Stored::Checkpoint(checkpoint) => {
+            (stored.source(), Lineage::Kept(checkpoint.manifest.commit))
+        }
+        Stored::Safetensors(_) => (stored.source(), Lineage::Latest),
+    };
     let (catalog, notes) = lay_out(source.catalog(), layout, rules)?;
     let store = team.options.store().clone();
     team.on_first(|| if overwrite { Ok(()) } else { crate::check_vacant(&*store, destination) })?;
     let reader = Reader::new(source, team);
-    let mut report = publish(team, destination, &catalog, &reader)?;
+    let mut report = publish(team, destination, &catalog, &reader, lineage)?;
     report.notes.extend(notes);
     Ok(report)
 }

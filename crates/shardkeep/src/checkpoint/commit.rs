@@ -1,7 +1,7 @@
 //! The commit protocol: claim the folder, make the data durable, publish the manifest, and sweep.
 //!
-//! A claim is an empty file that later becomes the manifest by a rename. A newer writer removes
-//! older claims, so a writer that has been superseded has nothing left to rename.
+//! A claim is an empty file that later becomes the manifest by a rename. A newer writer renames
+//! older claims away, so a writer that has been superseded has nothing left to rename.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -9,10 +9,12 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use shardkeep_format::{Catalog, Commit, DataFile, Manifest, SaveId};
-use shardkeep_store::Store;
 
-use super::find::{has_manifest, is_absent, read_commit, read_manifest, step_folders};
-use super::names::{MANIFEST, claim_id, claim_name, data_id, data_name};
+use super::folder::Folder;
+use super::generation::Lineage;
+use super::names::{MANIFEST, Marker, data_id, data_name, save_id};
+use super::survey::{Condition, Entry};
+use super::verify::read_back;
 use crate::engine::{Supply, files_of, write};
 use crate::error::ensure;
 use crate::team::{Team, joined};
@@ -20,21 +22,28 @@ use crate::{Error, ErrorKind, Report, Result};
 
 const CLAIM_ATTEMPTS: usize = 16;
 
-/// Writes the arrays of `catalog` from `supply`, and commits them in `folder`. Collective.
+/// Writes the arrays of `catalog` from `supply`, and commits them in `path`. Collective.
 pub fn publish(
     team: &mut Team<'_>,
-    folder: &Path,
+    path: &Path,
     catalog: &Catalog,
     supply: &dyn Supply,
+    lineage: Lineage,
 ) -> Result<Report> {
-    let store = &*team.options.store;
-    let (id, is_new) = team.on_first(|| Folder { store, path: folder }.claim())?;
-    let claim = Claim { folder: Folder { store, path: folder }, id, is_new };
+    let folder = Folder { store: &*team.options.store, path };
+    let (id, is_new) =
+        team.on_first(|| Claim::take(folder, lineage).map(|claim| (claim.id, claim.is_new)))?;
+    let claim = Claim { folder, lineage, id, is_new };
     team.phase("claim");
 
     let plans = files_of(catalog, team.rank(), team.size());
-    let files = write(team, catalog, supply, plans, folder, |rank, part| data_name(rank, id, part));
+    let mut files =
+        write(team, catalog, supply, plans, path, |rank, part| data_name(rank, id, part));
     team.phase("write");
+    if team.options.verify {
+        files = files.and_then(|files| read_back(team, path, catalog, &files).map(|()| files));
+        team.phase("verify");
+    }
 
     let mut is_settled = team.rank() != 0;
     let committed = team.reduce(files, joined, |files| {
@@ -47,177 +56,162 @@ pub fn publish(
 
     // The checkpoint stands whatever happens here, and the next save sweeps what this one leaves.
     let mine = stale.iter().skip(team.rank()).step_by(team.size());
-    let swept = team.work(team.workers(), 0, mine, |(), name| claim.folder.remove(name).map(|_| 0));
-    let mut notes = team.collect(Ok(swept
-        .err()
-        .into_iter()
-        .map(|error| format!("old files remain: {error}"))
-        .collect()))?;
-    notes.truncate(1);
+    let swept = team.work(team.workers(), 0, mine, |(), name| folder.remove(name).map(|_| 0));
+    let note = swept.err().map(|error| format!("old files remain: {error}"));
+    let notes = team.reduce(Ok(note), Option::or, |note| note)?.into_iter().collect();
     team.phase("sweep");
-    let (path, raw_bytes) = (Some(folder.to_owned()), catalog.raw_bytes());
+    let (path, raw_bytes) = (Some(path.to_owned()), catalog.raw_bytes());
     Ok(Report { path, step: catalog.step, raw_bytes, stored_bytes, notes, ..Report::default() })
 }
 
-#[derive(Clone, Copy)]
-struct Folder<'a> {
-    store: &'a dyn Store,
-    path: &'a Path,
+pub(crate) fn now_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64)
 }
 
-impl Folder<'_> {
-    fn list(&self) -> Result<Vec<String>> {
-        self.store.list(self.path).map_err(|error| Error::io("list", self.path, error))
-    }
-
-    /// Returns whether the file was there.
-    fn remove(&self, name: &str) -> Result<bool> {
-        let path = self.path.join(name);
-        match self.store.remove(&path) {
-            Err(error) if is_absent(&error) => Ok(false),
-            outcome => outcome.map(|()| true).map_err(|error| Error::io("remove", &path, error)),
-        }
-    }
-
-    fn sync(&self) -> Result<()> {
-        self.store.sync_folder(self.path).map_err(|error| Error::io("sync", self.path, error))
-    }
-
-    /// The id of the committed save. A damaged manifest of ours has none, and may be replaced.
-    fn committed(&self, names: &[String]) -> Result<Option<SaveId>> {
-        match read_commit(self.store, self.path) {
-            Err(error) if error.kind() == ErrorKind::Corrupt => {
-                let has_magic = || {
-                    read_manifest(self.store, self.path)
-                        .is_ok_and(|it| it.is_some_and(|it| Manifest::has_magic(&it)))
-                };
-                ensure!(
-                    names.iter().any(|name| data_id(name).is_some()) || has_magic(),
-                    "{} is not a shardkeep manifest, so it will not be replaced",
-                    self.path.join(MANIFEST).display()
-                );
-                Ok(None)
-            }
-            commit => Ok(commit?.map(|commit| commit.id)),
-        }
-    }
-
-    /// Takes the next generation, and fences off older writers. Returns whether the folder is new.
-    fn claim(&self) -> Result<(SaveId, bool)> {
-        ensure!(!self.path.as_os_str().is_empty(), "the checkpoint's path is empty");
-        let is_run =
-            step_folders(self.store, self.path)?.iter().any(|it| has_manifest(self.store, &it.1));
-        ensure!(
-            !is_run,
-            "{} is a run folder, whose checkpoints one of its own would hide",
-            self.path.display()
-        );
-        let is_new = self
-            .store
-            .make_folder(self.path)
-            .map_err(|error| Error::io("create the folder", self.path, error))?;
-        for _ in 0..CLAIM_ATTEMPTS {
-            let names = self.list()?;
-            let ids = names.iter().filter_map(|name| data_id(name).or(claim_id(name)));
-            let latest = ids.chain(self.committed(&names)?).max().unwrap_or_default();
-            let nonce = RandomState::new().hash_one(std::process::id()) as u32;
-            let id = SaveId { generation: latest.generation.saturating_add(1), nonce };
-            let path = self.path.join(claim_name(id));
-            self.store.create(&path, 0).map_err(|error| Error::io("create", &path, error))?;
-            match self.fence(id) {
-                Ok(true) => return Ok((id, is_new)),
-                outcome => outcome.and(self.remove(&claim_name(id)))?,
-            };
-        }
-        Err(self.superseded())
-    }
-
-    /// Removes older claims. Returns false if a newer writer has come meanwhile.
-    fn fence(&self, id: SaveId) -> Result<bool> {
-        let names = self.list()?;
-        let claims: Vec<_> = names.iter().filter_map(|name| claim_id(name)).collect();
-        for &older in claims.iter().filter(|&&other| other < id) {
-            self.remove(&claim_name(older))?;
-        }
-        // Read after the listing, in which a claim that was being renamed may not appear.
-        Ok(claims.into_iter().chain(self.committed(&names)?).all(|other| other <= id))
-    }
-
-    fn superseded(&self) -> Error {
-        Error::new(
-            ErrorKind::Superseded,
-            format!("another job has begun saving to {}", self.path.display()),
-        )
+/// The id of the committed save, and the folder's names. A damaged manifest of ours has no id, and
+/// may be replaced.
+fn committed(folder: Folder<'_>) -> Result<(Option<SaveId>, Vec<String>)> {
+    match folder.examine()? {
+        (Condition::Committed { summary, .. }, names) => Ok((Some(summary.commit.id), names)),
+        (Condition::Unreadable(error), _) if error.kind() != ErrorKind::Corrupt => Err(error),
+        (Condition::Foreign, _) => Err(Error::invalid(format!(
+            "{} is not a shardkeep manifest, so it will not be replaced",
+            folder.path.join(MANIFEST).display()
+        ))),
+        (_, names) => Ok((None, names)),
     }
 }
 
 struct Claim<'a> {
     folder: Folder<'a>,
+    lineage: Lineage,
     id: SaveId,
+    /// Whether the folder was made for this save.
     is_new: bool,
 }
 
-impl Claim<'_> {
+impl<'a> Claim<'a> {
+    /// Takes the folder's next generation, and fences off older writers.
+    fn take(folder: Folder<'a>, lineage: Lineage) -> Result<Self> {
+        ensure!(!folder.path.as_os_str().is_empty(), "the checkpoint's path is empty");
+        let is_run = folder.survey()?.iter().any(Entry::is_checkpoint);
+        ensure!(
+            !is_run,
+            "{} is a run folder, whose checkpoints one of its own would hide",
+            folder.path.display()
+        );
+        lineage.check(folder)?;
+        let is_new = folder.make()?;
+        for _ in 0..CLAIM_ATTEMPTS {
+            let (committed, names) = committed(folder)?;
+            let latest = names
+                .iter()
+                .filter_map(|name| save_id(name))
+                .chain(committed)
+                .max()
+                .unwrap_or_default();
+            let nonce = RandomState::new().hash_one(std::process::id()) as u32;
+            let id = SaveId { generation: latest.generation.saturating_add(1), nonce };
+            let claim = Self { folder, lineage, id, is_new };
+            if !folder.create(&Marker::Pending.name(id))? {
+                continue;
+            }
+            if claim.fence().map_err(|error| claim.give_up(error))? {
+                return Ok(claim);
+            }
+            folder.remove(&Marker::Pending.name(id))?;
+        }
+        Err(superseded(folder))
+    }
+
+    /// Drops older claims. Returns false if a newer writer has come meanwhile.
+    fn fence(&self) -> Result<bool> {
+        let claims: Vec<_> =
+            self.folder.list()?.iter().filter_map(|name| Marker::Pending.id(name)).collect();
+        self.lineage.check(self.folder)?;
+        for &older in claims.iter().filter(|&&other| other < self.id) {
+            self.folder.rename(&Marker::Pending.name(older), &Marker::Dropped.name(older))?;
+        }
+        // Data files must never outlast a power cut without the claim that explains them.
+        self.folder.sync()?;
+        // Read after the listing, in which a claim that was being renamed may not appear.
+        Ok(claims.into_iter().chain(committed(self.folder)?.0).all(|other| other <= self.id))
+    }
+
     /// Returns the size of the data, and the files of older saves.
     fn commit(&self, catalog: &Catalog, mut files: Vec<DataFile>) -> Result<(u64, Vec<String>)> {
-        let Folder { store, path: folder } = self.folder;
+        let Folder { store, path } = self.folder;
         let mut names = self.folder.list()?;
         names.sort_unstable();
         // A listing on a network file system may lag, and opening by name does not.
         let is_unseen = |file: &&DataFile| {
-            names.binary_search(&file.name).is_err()
-                && store.open(&folder.join(&file.name)).is_err()
+            names.binary_search(&file.name).is_err() && store.open(&path.join(&file.name)).is_err()
         };
         if let Some(file) = files.iter().find(is_unseen) {
             let message = format!(
                 "rank 0 cannot see {}; all ranks must share the folder",
-                folder.join(&file.name).display()
+                path.join(&file.name).display()
             );
             return Err(Error::new(ErrorKind::Io, message));
         }
         files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let time_ms =
-            SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64);
-        let commit = Commit { id: self.id, time_ms, ..Commit::default() };
+        let commit = Commit { id: self.id, ..self.lineage.commit(self.folder, now_ms())? };
         let manifest = Manifest { commit, catalog: catalog.clone(), files };
-        let (bytes, pending) = (manifest.encode()?, folder.join(claim_name(self.id)));
+        let (bytes, pending) = (manifest.encode()?, path.join(Marker::Pending.name(self.id)));
 
         // The data files' names must be durable before a manifest that lists them can be.
         self.folder.sync()?;
-        let publish = || -> io::Result<()> {
+        let write = || -> io::Result<()> {
             let file = store.reopen(&pending)?;
             file.write_at(0, &bytes)?;
-            file.finish(bytes.len() as u64)?;
-            store.rename(&pending, &folder.join(MANIFEST))
+            file.finish(bytes.len() as u64)
         };
-        publish().map_err(|error| Error::io("write", &folder.join(MANIFEST), error))?;
+        let failed = |error| Error::io("write", &path.join(MANIFEST), error);
+        write().map_err(failed)?;
+        // It is small, and all else depends on it, so it is always read back.
+        if store.read(&pending, usize::MAX).map_err(failed)? != bytes {
+            return Err(failed(io::Error::other("it reads back wrong")));
+        }
+        store.rename(&pending, &path.join(MANIFEST)).map_err(failed)?;
         self.folder.sync()?;
-        names.retain(|name| data_id(name).is_some_and(|id| id < self.id));
+        names.retain(|name| save_id(name).is_some_and(|id| id < self.id));
         Ok((manifest.stored_bytes(), names))
     }
 
     /// Removes this save's files, if it is certain that no manifest names them.
     fn give_up(&self, error: Error) -> Error {
-        let Folder { store, path } = self.folder;
-        let error = match self.folder.remove(&claim_name(self.id)) {
+        let (folder, dropped) = (self.folder, Marker::Dropped.name(self.id));
+        let error = match folder.rename(&Marker::Pending.name(self.id), &dropped) {
             Ok(true) => error,
-            // The claim has become the manifest, or another writer has removed it.
-            Ok(false) => match read_commit(store, path) {
-                Ok(commit) if commit.is_none_or(|commit| commit.id != self.id) => {
-                    self.folder.superseded()
+            // The claim has become the manifest, or another writer has dropped it.
+            Ok(false) => match folder.summary() {
+                Ok(summary) if summary.is_none_or(|it| it.commit.id != self.id) => {
+                    superseded(folder)
                 }
                 _ => return error.and("the new checkpoint is in place, but may not be durable"),
             },
             Err(_) => return error,
         };
-        for name in self.folder.list().unwrap_or_default() {
-            if data_id(&name) == Some(self.id) {
-                self.folder.remove(&name).ok();
+        let clean = || {
+            let names = folder.list()?;
+            // A power cut must not bring back the claim, or lose its marker, before the data has gone.
+            folder.sync()?;
+            for name in names.iter().filter(|name| data_id(name) == Some(self.id)) {
+                folder.remove(name)?;
             }
-        }
-        if self.is_new {
-            store.remove_folder(path).ok();
+            folder.sync()?;
+            folder.remove(&dropped)
+        };
+        if clean().is_ok() && self.is_new {
+            folder.store.remove_folder(folder.path).ok();
         }
         error
     }
+}
+
+fn superseded(folder: Folder<'_>) -> Error {
+    Error::new(
+        ErrorKind::Superseded,
+        format!("another job has begun saving to {}", folder.path.display()),
+    )
 }

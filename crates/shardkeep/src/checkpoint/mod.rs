@@ -1,13 +1,24 @@
-//! A checkpoint's folder: finding, reading, verifying and committing it.
+//! Checkpoints' folders: finding, reading, verifying, committing and removing them.
 
 mod commit;
 mod find;
+mod folder;
+mod generation;
 mod names;
+mod remove;
 mod source;
+mod survey;
 mod verify;
 
+pub(crate) use commit::now_ms;
 pub use commit::publish;
 pub use find::checkpoints_in;
-pub use names::{MANIFEST, is_ours};
+pub(crate) use find::not_found;
+pub(crate) use folder::Folder;
+pub use generation::Lineage;
+pub(crate) use generation::{check_owner, take_over};
+pub use names::{MANIFEST, is_only_leftovers};
+pub(crate) use names::{Marker, step_name};
 pub use source::Checkpoint;
+pub(crate) use survey::{Condition, Entry, ranked};
 pub use verify::{Verdict, verify};

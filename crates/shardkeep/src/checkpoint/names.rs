@@ -1,9 +1,41 @@
-//! The names of a checkpoint's files. A name that parses here is one that we wrote.
+//! The names of the files in a checkpoint and in a run. A name that parses here is one that we wrote.
 
 use shardkeep_format::SaveId;
 
 /// The file whose arrival commits a checkpoint.
 pub const MANIFEST: &str = "manifest.pb";
+/// Stands for a run's best checkpoint, as the last part of a path.
+pub(crate) const BEST: &str = "best";
+
+/// The files, other than data, that belong to one save.
+#[derive(Clone, Copy)]
+pub(crate) enum Marker {
+    /// A writer's claim on the folder, which becomes the manifest.
+    Pending,
+    /// A claim or a manifest that no longer counts. It stays until the save's data files have gone,
+    /// so that data files with no manifest beside them are always a sign of damage.
+    Dropped,
+    /// A resume found this save's data damaged.
+    Damaged,
+}
+
+impl Marker {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Pending => ".pending",
+            Self::Dropped => ".dropped",
+            Self::Damaged => ".damaged",
+        }
+    }
+
+    pub(crate) fn name(self, id: SaveId) -> String {
+        format!("manifest.{id}{}", self.suffix())
+    }
+
+    pub(crate) fn id(self, name: &str) -> Option<SaveId> {
+        name.strip_prefix("manifest.")?.strip_suffix(self.suffix())?.parse().ok()
+    }
+}
 
 pub(crate) fn data_name(rank: usize, id: SaveId, part: usize) -> String {
     match part {
@@ -19,24 +51,38 @@ pub(crate) fn data_id(name: &str) -> Option<SaveId> {
     (data_name(rank, id, part) == name).then_some(id)
 }
 
-/// A writer's claim on the folder, which becomes the manifest.
-pub(crate) fn claim_name(id: SaveId) -> String {
-    format!("manifest.{id}.pending")
+/// The save that a data file or a marker belongs to.
+pub(crate) fn save_id(name: &str) -> Option<SaveId> {
+    data_id(name).or_else(|| {
+        [Marker::Pending, Marker::Dropped, Marker::Damaged].into_iter().find_map(|it| it.id(name))
+    })
 }
 
-pub(crate) fn claim_id(name: &str) -> Option<SaveId> {
-    name.strip_prefix("manifest.")?.strip_suffix(".pending")?.parse().ok()
+/// Whether a folder with these names has nothing but what unfinished saves leave.
+pub fn is_only_leftovers(names: &[String]) -> bool {
+    names.is_empty() || names.iter().all(|name| save_id(name).is_some()) && is_unsettled(names)
 }
 
-/// Whether `name` is a data file or a claim, of a save that finished or not.
-pub fn is_ours(name: &str) -> bool {
-    data_id(name).or(claim_id(name)).is_some()
+/// Whether a save or a removal is under way in a folder, or was when its job died.
+pub(crate) fn is_unsettled(names: &[String]) -> bool {
+    names.iter().any(|name| Marker::Pending.id(name).or(Marker::Dropped.id(name)).is_some())
 }
 
-/// The step of a run folder's entry.
+pub(crate) fn step_name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
 pub(crate) fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")
         .filter(|digits| digits.bytes().all(|it| it.is_ascii_digit()))?
         .parse()
         .ok()
+}
+
+pub(crate) fn generation_name(generation: u64) -> String {
+    format!("shardkeep-generation-{generation}")
+}
+
+pub(crate) fn generation_of(name: &str) -> Option<u64> {
+    name.rsplit_once('-')?.1.parse().ok().filter(|&generation| generation_name(generation) == name)
 }

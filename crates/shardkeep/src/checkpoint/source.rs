@@ -12,7 +12,8 @@ use shardkeep_format::{Catalog, Chunk, ChunkIndex, ChunkKey, Manifest};
 use shardkeep_layout::Region;
 use shardkeep_store::{FileReader, Store};
 
-use super::find::{is_absent, manifest_error, newest, not_found, read_commit, read_manifest};
+use super::find::{manifest_of, newest};
+use super::folder::{Folder, is_absent};
 use crate::engine::{Extent, Source};
 use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
@@ -44,13 +45,15 @@ impl Checkpoint {
     pub fn open(team: &mut Team<'_>, path: &Path) -> Result<Self> {
         let store = team.options.store.clone();
         let (folder, notes, bytes): (OsString, _, Vec<u8>) = team.on_first(|| {
-            let (folder, notes) = newest(&*store, path)?;
-            let bytes =
-                read_manifest(&*store, &folder)?.ok_or_else(|| not_found(&*store, &folder))?;
+            let (folder, notes) = newest(Folder { store: &*store, path })?;
+            let bytes = manifest_of(Folder { store: &*store, path: &folder })?;
             Ok((folder.into(), notes, bytes))
         })?;
         let folder = PathBuf::from(folder);
-        let manifest = Manifest::decode(&bytes).map_err(|error| manifest_error(&folder, error))?;
+        let manifest =
+            Manifest::decode(&bytes).and_then(|manifest| manifest.check_room().map(|()| manifest));
+        let manifest =
+            manifest.map_err(|error| Folder { store: &*store, path: &folder }.unreadable(error))?;
         team.phase("open");
         Ok(Self { notes, ..Self::new(team, folder, manifest) })
     }
@@ -89,8 +92,8 @@ impl Checkpoint {
 
     /// A missing file is damage, unless another job has replaced or removed the checkpoint.
     fn missing(&self, name: &str) -> Error {
-        match read_commit(&*self.store, &self.folder) {
-            Ok(commit) if commit.is_none_or(|commit| commit.id != self.manifest.commit.id) => {
+        match (Folder { store: &*self.store, path: &self.folder }).summary() {
+            Ok(summary) if summary.is_none_or(|it| it.commit.id != self.manifest.commit.id) => {
                 let folder = self.folder.display();
                 Error::new(
                     ErrorKind::Superseded,

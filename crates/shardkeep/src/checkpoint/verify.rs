@@ -1,8 +1,10 @@
 //! Reading and checking every byte of a checkpoint.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use parking_lot::Mutex;
+use shardkeep_format::{Catalog, Commit, DataFile, Manifest};
 
 use super::Checkpoint;
 use crate::engine::{Need, Reader, Source, batches, files_of};
@@ -17,7 +19,6 @@ pub type Verdict = Vec<Error>;
 
 /// Shares the work among the ranks. Collective. A failure that is not damage is an error.
 pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
-    let (rank, size, catalog) = (team.rank(), team.size(), checkpoint.catalog());
     let found = Mutex::new(Vec::new());
     let note = |outcome: Result<()>| match outcome {
         Err(error) if error.kind() == ErrorKind::Corrupt => {
@@ -29,15 +30,48 @@ pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
         }
         outcome => outcome,
     };
-    let files = (rank..checkpoint.manifest.files.len()).step_by(size);
+    let files = (team.rank()..checkpoint.manifest.files.len()).step_by(team.size());
     let indexed = team.work(team.workers(), 0, files, |(), file| {
         note(checkpoint.index(file).map(drop)).map(|()| 0)
     });
+    let checked = indexed.and_then(|()| check_own_chunks(team, checkpoint, &note));
+    let all = team.collect(checked.map(|()| found.into_inner()))?;
+    let distinct: BTreeSet<_> = all.iter().map(Error::to_string).collect();
+    Ok(distinct.into_iter().map(|message| Error::new(ErrorKind::Corrupt, message)).collect())
+}
 
-    let reader = Reader::new(checkpoint, team);
+/// Checks the files that this rank has just written, past this host's cache. Not collective.
+pub(super) fn read_back(
+    team: &mut Team<'_>,
+    folder: &Path,
+    catalog: &Catalog,
+    files: &[DataFile],
+) -> Result<()> {
+    let manifest =
+        Manifest { commit: Commit::default(), catalog: catalog.clone(), files: files.to_vec() };
+    let written = Checkpoint::new(team, folder.to_owned(), manifest);
+    let evicted = (0..files.len()).try_for_each(|file| written.open(file).map(|file| file.evict()));
+    evicted.and_then(|()| check_own_chunks(team, &written, &|outcome| outcome)).map_err(|error| {
+        match error.kind() {
+            ErrorKind::Corrupt => {
+                Error::new(ErrorKind::Io, "the save reads back wrong, so it was not committed")
+                    .and(error)
+            }
+            _ => error,
+        }
+    })
+}
+
+/// Checks the chunks that this process would write, and passes each batch's outcome through `judge`.
+fn check_own_chunks(
+    team: &mut Team<'_>,
+    checkpoint: &Checkpoint,
+    judge: &(dyn Fn(Result<()>) -> Result<()> + Sync),
+) -> Result<()> {
+    let (reader, catalog, limit) =
+        (Reader::new(checkpoint, team), checkpoint.catalog(), team.batch_bytes());
     let bytes = |need: &Need<'_>| reader.bytes(need.array, &need.tile);
-    let limit = team.batch_bytes();
-    let jobs = files_of(catalog, rank, size).flat_map(|plan| {
+    let jobs = files_of(catalog, team.rank(), team.size()).flat_map(|plan| {
         let holder = plan.rank;
         batches(
             plan.into_tiles().map(move |(array, tile)| Need { array, tile, holder, into: None }),
@@ -45,13 +79,8 @@ pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
             bytes,
         )
     });
-    let checked = indexed.and_then(|()| {
-        team.work(team.workers(), catalog.raw_bytes() / size as u64, jobs, |scratch, needs| {
-            let done = needs.iter().map(bytes).sum::<usize>() as u64;
-            note(reader.fetch(needs, scratch)).map(|()| done)
-        })
-    });
-    let all = team.collect(checked.map(|()| found.into_inner()))?;
-    let distinct: BTreeSet<_> = all.iter().map(Error::to_string).collect();
-    Ok(distinct.into_iter().map(|message| Error::new(ErrorKind::Corrupt, message)).collect())
+    team.work(team.workers(), catalog.raw_bytes() / team.size() as u64, jobs, |scratch, needs| {
+        let done = needs.iter().map(bytes).sum::<usize>() as u64;
+        judge(reader.fetch(needs, scratch)).map(|()| done)
+    })
 }

@@ -118,6 +118,10 @@ impl<'a> Block<'a> {
         self.0.dtype
     }
 
+    pub(crate) fn byte_len(&self) -> usize {
+        self.0.region.len() * self.0.dtype.size()
+    }
+
     pub(crate) fn stacked(self, row: usize, copy: &Region) -> Self {
         Self(self.0.stacked(row, copy), PhantomData)
     }
@@ -132,6 +136,24 @@ impl<'a> Block<'a> {
         scratch.resize(view.region.len() * view.dtype.size(), 0);
         BlockMut::dense(view.dtype, view.region, scratch).copy_from(self);
         scratch
+    }
+}
+
+/// A box to read, together with the owner of its memory, so that it needs no borrow.
+pub(crate) struct Pinned {
+    block: Block<'static>,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Pinned {
+    /// # Safety
+    /// While `owner` lives, the block's memory must stay valid and nobody may write it.
+    pub(crate) unsafe fn new(block: Block<'_>, owner: Box<dyn Send + Sync>) -> Self {
+        Self { block: Block(block.0, PhantomData), _owner: owner }
+    }
+
+    pub(crate) fn block(&self) -> &Block<'_> {
+        &self.block
     }
 }
 
@@ -154,6 +176,10 @@ impl<'a> BlockMut<'a> {
 
     pub(crate) fn region(&self) -> &Region {
         &self.view.region
+    }
+
+    pub(crate) fn as_block(&self) -> Block<'_> {
+        Block(self.view.clone(), PhantomData)
     }
 
     pub(crate) fn reborrow(&mut self) -> BlockMut<'_> {

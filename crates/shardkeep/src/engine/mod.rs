@@ -3,6 +3,7 @@
 //! Bytes are in [`Holdings`] or in a [`Source`]'s files, and are wanted in memory or in new files.
 
 mod block;
+mod confirm;
 mod copy;
 mod crew;
 mod holdings;
@@ -13,7 +14,7 @@ mod transfer;
 mod write;
 
 pub use block::BlockMut;
-pub(crate) use block::{Block, Memory};
+pub(crate) use block::{Block, Memory, Pinned};
 pub(crate) use holdings::Holdings;
 pub(crate) use plan::{Need, files_of};
 pub use plan::{batches, spread_replicas};
@@ -29,6 +30,12 @@ pub struct Want<'a> {
     pub array: usize,
     /// The box and its memory. If its dtype is not the array's, elements are cast.
     pub into: BlockMut<'a>,
+}
+
+impl Want<'_> {
+    pub(crate) fn reborrow(&mut self) -> Want<'_> {
+        Want { array: self.array, into: self.into.reborrow() }
+    }
 }
 
 /// Where the bytes of new files come from.

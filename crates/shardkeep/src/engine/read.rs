@@ -56,7 +56,7 @@ pub struct Scratch {
 
 /// Reads boxes from a source.
 pub struct Reader<'a> {
-    source: &'a dyn Source,
+    pub(super) source: &'a dyn Source,
     locator: Locator<'a>,
     batch_bytes: usize,
 }
@@ -78,28 +78,32 @@ impl<'a> Reader<'a> {
     }
 
     /// Fills `wants` on the team's workers. Not collective.
-    pub(crate) fn load(&self, team: &mut Team<'_>, wants: Vec<Want<'_>>) -> Result<()> {
+    pub(crate) fn load(&self, team: &mut Team<'_>, wants: &mut [Want<'_>]) -> Result<()> {
         let total =
             wants.iter().map(|want| self.bytes(want.array, want.into.region()) as u64).sum();
-        team.work(team.workers(), total, self.jobs(wants), |scratch, needs| {
-            let part = |need: &Need<'_>| {
-                need.into.as_ref().map_or(0, |it| self.bytes(need.array, it.region()))
-            };
-            let bytes = needs.iter().map(part).sum::<usize>() as u64;
-            self.fetch(needs, scratch).map(|()| bytes)
-        })
+        team.work(
+            team.workers(),
+            total,
+            self.jobs(wants.iter_mut().map(Want::reborrow).collect()),
+            |scratch, needs| {
+                let part = |need: &Need<'_>| {
+                    need.into.as_ref().map_or(0, |it| self.bytes(need.array, it.region()))
+                };
+                let bytes = needs.iter().map(part).sum::<usize>() as u64;
+                self.fetch(needs, scratch).map(|()| bytes)
+            },
+        )
     }
 
     /// Checks that every file and chunk that `wants` need is there, without reading the chunks.
     pub(crate) fn survey(&self, team: &mut Team<'_>, wants: &mut [Want<'_>]) -> Result<()> {
-        let wants =
-            wants.iter_mut().map(|want| Want { array: want.array, into: want.into.reborrow() });
+        let wants = wants.iter_mut().map(Want::reborrow);
         team.work(team.workers(), 0, self.jobs(wants.collect()), |(), needs| {
             self.locate(needs).map(|_| 0)
         })
     }
 
-    fn jobs<'w>(&self, wants: Vec<Want<'w>>) -> impl Iterator<Item = Vec<Need<'w>>> {
+    pub(super) fn jobs<'w>(&self, wants: Vec<Want<'w>>) -> impl Iterator<Item = Vec<Need<'w>>> {
         let needs = wants.into_iter().flat_map(|want| self.locator.needs(want));
         batches(needs, self.batch_bytes, |need| self.bytes(need.array, &need.tile))
     }

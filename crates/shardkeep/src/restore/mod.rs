@@ -31,11 +31,14 @@ impl Origin<'_> {
         &self,
         team: &mut Team<'_>,
         catalog: &Catalog,
-        wants: Vec<Want<'_>>,
+        mut wants: Vec<Want<'_>>,
     ) -> Result<()> {
         match self {
             Self::Files(reader) => {
-                let loaded = reader.load(team, wants);
+                let mut loaded = reader.load(team, &mut wants);
+                if team.options.verify {
+                    loaded = loaded.and_then(|()| reader.confirm(team, wants));
+                }
                 team.vote(loaded)
             }
             Self::Ranks(holdings) => transfer(team, catalog, holdings, wants),

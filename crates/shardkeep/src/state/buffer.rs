@@ -1,5 +1,7 @@
 //! A rank's local tensor, borrowed.
 
+use std::sync::Arc;
+
 use shardkeep_format::DType;
 use shardkeep_layout::{Dims, Layout, Shard};
 
@@ -48,9 +50,32 @@ pub struct Buffer<'a> {
     pub(super) memory: Memory<'a>,
     pub(super) dtype: DType,
     pub(super) strides: Option<Dims>,
+    /// What keeps the memory alive and unchanged, if it is deferred.
+    pub(super) owner: Option<&'a dyn Owner>,
 }
 
-impl Buffer<'_> {
+pub(crate) trait Owner {
+    fn share(&self) -> Box<dyn Send + Sync>;
+}
+
+impl<S: Send + Sync + ?Sized + 'static> Owner for Arc<S> {
+    fn share(&self) -> Box<dyn Send + Sync> {
+        Box::new(self.clone())
+    }
+}
+
+impl<'a> Buffer<'a> {
+    /// A tensor that a background save copies after it has returned, while the caller computes.
+    ///
+    /// The save holds a clone of the `Arc` until then, which is what keeps the tensor unchanged.
+    /// After [`fence`](crate::PendingSave::fence), `Arc::get_mut` succeeds and `Arc::make_mut` is free.
+    pub fn deferred<T: Element, S: AsRef<[T]> + Send + Sync + ?Sized + 'static>(
+        tensor: &'a Arc<S>,
+    ) -> Self {
+        // The slice is borrowed from the shared `S`, so it holds for as long as any clone keeps `S` shared.
+        Self { owner: Some(tensor), ..Self::from(S::as_ref(tensor)) }
+    }
+
     /// Takes the same bytes for elements of `dtype`: `u8` for a float8, or `f32` pairs for complex.
     #[must_use]
     pub fn with_dtype(self, dtype: DType) -> Self {
@@ -104,7 +129,7 @@ impl<'a, T: Element> From<&'a [T]> for Buffer<'a> {
         let (start, is_bool) = (slice.as_ptr().cast_mut().cast(), T::DTYPE == DType::Bool);
         // SAFETY: elements have no padding, and the shared borrow keeps writers away.
         let memory = unsafe { Memory::new(start, size_of_val(slice), false, is_bool) };
-        Self { memory, dtype: T::DTYPE, strides: None }
+        Self { memory, dtype: T::DTYPE, strides: None, owner: None }
     }
 }
 
@@ -113,7 +138,7 @@ impl<'a, T: Element> From<&'a mut [T]> for Buffer<'a> {
         let (len, is_bool) = (size_of_val(slice), T::DTYPE == DType::Bool);
         // SAFETY: the borrow is exclusive, and any bytes are valid for every element but `bool`.
         let memory = unsafe { Memory::new(slice.as_mut_ptr().cast(), len, true, is_bool) };
-        Self { memory, dtype: T::DTYPE, strides: None }
+        Self { memory, dtype: T::DTYPE, strides: None, owner: None }
     }
 }
 

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use shardkeep_format::{Value, check_tree};
 use shardkeep_layout::{Dims, Kind, Shard};
 
+pub(crate) use buffer::Owner;
 pub use buffer::{Buffer, Element};
 pub(crate) use local::{Data, Declared, Form, Local, Place};
 pub(crate) use targets::{Target, TensorTarget, ValueTarget};
@@ -124,6 +125,15 @@ impl<'a> State<'a> {
     fn add(&mut self, path: KeyPath, entry: Entry<'a>) -> &mut Self {
         self.entries.push((path, entry));
         self
+    }
+
+    /// For each leaf, the owner of its memory if it is deferred.
+    pub(crate) fn owners(&self) -> Vec<Option<&dyn Owner>> {
+        let owner = |entry: &(KeyPath, Entry<'a>)| match &entry.1 {
+            Entry::Tensor(tensor) => tensor.buffer.owner,
+            Entry::Value(..) => None,
+        };
+        self.entries.iter().map(owner).collect()
     }
 
     fn check_paths(&self) -> Result<()> {

@@ -103,6 +103,10 @@ impl FileReader for Reader {
         system::is_cached(&self.file, offset + len as u64 / 2)
     }
 
+    fn evict(&self) {
+        system::evict(&self.file);
+    }
+
     fn read_span<'a>(
         &self,
         offset: u64,

@@ -9,7 +9,7 @@ mod implementation {
     use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
     use std::path::Path;
 
-    use rustix::fs::{FallocateFlags, fallocate, fstatfs};
+    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatfs};
 
     pub fn is_memory(file: &File) -> bool {
         const TMPFS: u32 = 0x0102_1994;
@@ -40,6 +40,10 @@ mod implementation {
         }
     }
 
+    pub fn evict(file: &File) {
+        fadvise(file, 0, None, Advice::DontNeed).ok();
+    }
+
     /// Whether the page at `offset` is in the page cache.
     pub fn is_cached(file: &File, offset: u64) -> bool {
         let page = offset - offset % rustix::param::page_size() as u64;
@@ -67,6 +71,8 @@ mod implementation {
     pub fn reserve(_: &File, _: u64) {}
 
     pub fn start_write_back(_: &File, _: u64, _: usize) {}
+
+    pub fn evict(_: &File) {}
 
     pub fn is_cached(_: &File, _: u64) -> bool {
         false

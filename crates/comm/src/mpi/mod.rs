@@ -3,6 +3,8 @@
 //! It calls the C interface, because the `mpi` crate's requests panic when they are dropped
 //! unfinished, and after a timeout they must be abandoned.
 
+mod ending;
+
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -10,6 +12,9 @@ use std::thread::{self, ThreadId};
 
 use mpi::ffi;
 use parking_lot::Mutex;
+
+pub use ending::before_mpi_ends;
+use ending::{Running, running};
 
 use crate::{Backoff, CommError, Communicator, Parcel, Result, Transport, launched_size};
 
@@ -45,19 +50,10 @@ fn ask(question: unsafe extern "C" fn(*mut c_int) -> c_int) -> c_int {
     answer
 }
 
-fn check_running() -> Result<()> {
-    match ask(ffi::MPI_Finalized) {
-        0 => Ok(()),
-        _ => {
-            Err(CommError("MPI has been finalized, and cannot start again in this process".into()))
-        }
-    }
-}
-
 pub(crate) fn world() -> Result<Communicator> {
     static STARTING: Mutex<()> = Mutex::new(());
     let _one_at_a_time = STARTING.lock();
-    check_running()?;
+    let _running = running()?;
     let starts = ask(ffi::MPI_Initialized) == 0;
     // SAFETY: MPI has not been started, and null arguments are allowed.
     let world = unsafe {
@@ -78,7 +74,7 @@ pub(crate) fn world() -> Result<Communicator> {
 }
 
 pub(crate) fn duplicate(original: ffi::MPI_Comm, owns_mpi: bool) -> Result<Communicator> {
-    check_running()?;
+    let _running = running()?;
     let (mut comm, mut rank, mut size, mut is_inter) = (original, 0, 0, 0);
     // SAFETY: MPI is running, `original` is a live communicator, and the outputs are locals.
     let multiple = unsafe {
@@ -95,6 +91,7 @@ pub(crate) fn duplicate(original: ffi::MPI_Comm, owns_mpi: bool) -> Result<Commu
         check(ffi::MPI_Comm_size(comm, &mut size), "MPI_Comm_size")?;
         ffi::RSMPI_THREAD_MULTIPLE
     };
+    ending::watch()?;
     let only_thread = (ask(ffi::MPI_Query_thread) != multiple).then(|| thread::current().id());
     let (sending, receiving) = (Vec::new(), Vec::new());
     let transport = Mpi { comm, owns_mpi, only_thread, sending, receiving, abandoned: false };
@@ -110,14 +107,14 @@ fn has_finished(request: &mut ffi::MPI_Request) -> Result<bool> {
 }
 
 impl Mpi {
-    fn usable(&self) -> Result<()> {
+    fn usable(&self) -> Result<Running> {
         if self.only_thread.is_some_and(|only| only != thread::current().id()) {
             return Err(CommError(
                 "without MPI_THREAD_MULTIPLE, a communicator must stay on the thread that made it"
                     .into(),
             ));
         }
-        check_running()
+        running()
     }
 
     /// Starts receiving the next message, if one is announced.
@@ -162,7 +159,7 @@ impl Mpi {
 
 impl Transport for Mpi {
     fn send(&mut self, to: usize, parcel: Parcel) -> Result<()> {
-        self.usable()?;
+        let _running = self.usable()?;
         let (start, len) = (parcel.bytes.as_ptr().cast(), parcel.bytes.len() as c_int);
         // SAFETY: the parcel's allocation stays in `sending` until the request has finished.
         unsafe {
@@ -177,7 +174,7 @@ impl Transport for Mpi {
     }
 
     fn poll(&mut self) -> Result<Option<(usize, Vec<u8>)>> {
-        self.usable()?;
+        let _running = self.usable()?;
         for at in (0..self.sending.len()).rev() {
             if has_finished(&mut self.sending[at].0)? {
                 self.sending.swap_remove(at);
@@ -210,7 +207,8 @@ impl Transport for Mpi {
 impl Drop for Mpi {
     fn drop(&mut self) {
         // Finalizing waits for every rank. Exiting without it makes the launcher end the job.
-        if self.owns_mpi && !self.abandoned && !thread::panicking() && self.usable().is_ok() {
+        let is_usable = self.usable().is_ok();
+        if self.owns_mpi && !self.abandoned && !thread::panicking() && is_usable {
             self.finalize().ok();
         }
         // MPI calls cannot be cancelled, so it may still use these buffers.

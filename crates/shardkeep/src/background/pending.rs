@@ -1,0 +1,90 @@
+//! The handle of a background save.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Report, Result};
+
+/// A save that goes on in the background. It finishes whether or not this handle is kept.
+///
+/// A failure that [`wait`](Self::wait) has not returned is returned by the communicator's next save
+/// or load. If there is none, it is printed when the process exits, and the exit status becomes 1.
+#[derive(Debug, Clone)]
+pub struct PendingSave(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    status: Mutex<Status>,
+    changed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Status {
+    is_copied: bool,
+    outcome: Option<Result<Report>>,
+    /// Whether the caller has been given the outcome.
+    is_seen: bool,
+    stall: Duration,
+}
+
+impl PendingSave {
+    /// Waits until the checkpoint is durable, or the save has failed. Not collective.
+    pub fn wait(&self) -> Result<Report> {
+        let outcome = self.outcome();
+        self.0.status.lock().is_seen = true;
+        outcome
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.0.status.lock().outcome.is_some()
+    }
+
+    /// Waits until the save has copied, and let go of, every [deferred](crate::Buffer::deferred)
+    /// tensor. It does not wait for other ranks or for the store.
+    pub fn fence(&self) {
+        let (started, mut status) = (Instant::now(), self.0.status.lock());
+        if !status.is_copied {
+            self.0.changed.wait_while(&mut status, |status| !status.is_copied);
+            status.stall += started.elapsed();
+        }
+    }
+
+    pub(super) fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    /// Waits, and leaves a failure unseen.
+    pub(crate) fn wait_quietly(&self) {
+        self.outcome().ok();
+    }
+
+    fn outcome(&self) -> Result<Report> {
+        let mut status = self.0.status.lock();
+        self.0.changed.wait_while(&mut status, |status| status.outcome.is_none());
+        let outcome = status.outcome.clone().expect("the wait ended");
+        outcome.map(|report| Report { stall: status.stall, ..report })
+    }
+
+    /// The failure that the caller has not been given, if there is one yet.
+    pub(super) fn unseen_failure(&self) -> Option<Error> {
+        let status = self.0.status.lock();
+        status.outcome.as_ref().filter(|_| !status.is_seen)?.as_ref().err().cloned()
+    }
+
+    pub(super) fn add_stall(&self, stall: Duration) {
+        self.0.status.lock().stall += stall;
+    }
+
+    pub(super) fn set_copied(&self) {
+        self.0.status.lock().is_copied = true;
+        self.0.changed.notify_all();
+    }
+
+    pub(super) fn set_outcome(&self, outcome: Result<Report>) {
+        self.0.status.lock().outcome = Some(outcome);
+        self.set_copied();
+    }
+}

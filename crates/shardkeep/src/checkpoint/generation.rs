@@ -1,0 +1,90 @@
+//! Which job owns a run folder, and where a commit stands in the run's order.
+//!
+//! A job creates its generation's file and then drops the claims that it finds. A writer creates its
+//! claim and then looks for a higher generation. So one of the two always sees the other.
+
+use shardkeep_format::Commit;
+
+use super::folder::Folder;
+use super::names::{Marker, generation_name, generation_of, step_of};
+use super::survey::Entry;
+use crate::{Error, ErrorKind, Result};
+
+/// How a commit gets its place among a run's.
+#[derive(Debug, Clone, Copy)]
+pub enum Lineage {
+    /// After all others, if the folder is a step of a run that a job has owned.
+    Latest,
+    /// That of the checkpoint which this one is a copy of.
+    Kept(Commit),
+    /// As given by the job that owns the run. The commit fails if another job has taken over.
+    Owner(Commit),
+}
+
+impl Lineage {
+    /// Fails if the writer into `folder` has lost its run.
+    pub(super) fn check(&self, folder: Folder<'_>) -> Result<()> {
+        match self {
+            Self::Owner(commit) => check_owner(folder.parent(), commit.run_generation),
+            _ => Ok(()),
+        }
+    }
+
+    /// The commit for `folder`, without its id.
+    pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
+        let is_step = folder.path.file_name().and_then(|name| step_of(name.to_str()?)).is_some();
+        match *self {
+            Self::Kept(commit) if commit.run_generation > 0 => Ok(commit),
+            Self::Owner(commit) => Ok(Commit { time_ms, ..commit }),
+            _ => {
+                let entries = if is_step { folder.parent().survey()? } else { Vec::new() };
+                let (run_generation, last, _) =
+                    entries.iter().filter_map(Entry::order).max().unwrap_or_default();
+                let sequence = if run_generation > 0 { last.saturating_add(1) } else { 0 };
+                Ok(Commit { time_ms, run_generation, sequence, ..Commit::default() })
+            }
+        }
+    }
+}
+
+fn generations(run: Folder<'_>) -> Result<Vec<u64>> {
+    Ok(run.list()?.iter().filter_map(|name| generation_of(name)).collect())
+}
+
+pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {
+    match generations(run)?.into_iter().all(|other| other <= generation) {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::Superseded,
+            format!("another job has taken over {}, so this one should end", run.path.display()),
+        )),
+    }
+}
+
+/// Takes the run's next generation. No save of an earlier one can commit after this.
+pub(crate) fn take_over(run: Folder<'_>) -> Result<u64> {
+    run.make()?;
+    let (known, commits) = (generations(run)?, run.survey()?);
+    let latest = known
+        .iter()
+        .copied()
+        .chain(commits.iter().filter_map(|entry| Some(entry.order()?.0)))
+        .max();
+    let mut generation = latest.unwrap_or(0).saturating_add(1);
+    while !run.create(&generation_name(generation))? {
+        generation = generation
+            .checked_add(1)
+            .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
+    }
+    run.sync()?;
+    let entries = run.survey()?;
+    // Checked after the listing, so that none of the listed claims is a newer job's.
+    check_owner(run, generation)?;
+    for entry in &entries {
+        for id in entry.names.iter().filter_map(|name| Marker::Pending.id(name)) {
+            run.at(&entry.path).rename(&Marker::Pending.name(id), &Marker::Dropped.name(id))?;
+        }
+    }
+    known.into_iter().try_for_each(|older| run.remove(&generation_name(older)).map(drop))?;
+    Ok(generation)
+}

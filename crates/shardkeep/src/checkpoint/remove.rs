@@ -1,0 +1,62 @@
+//! Removing a checkpoint, and what dead saves left. Only files with our names are touched.
+
+use shardkeep_format::{Manifest, SaveId};
+
+use super::folder::Folder;
+use super::names::{MANIFEST, Marker, data_id, save_id};
+use super::survey::{Condition, Entry};
+use crate::Result;
+
+impl Folder<'_> {
+    /// Removes the checkpoint that `entry` saw here. Returns false if another has replaced it.
+    pub(crate) fn remove_checkpoint(&self, entry: &Entry) -> Result<bool> {
+        let seen = entry.summary().map(|summary| summary.commit.id);
+        let newest = || entry.names.iter().filter_map(|name| data_id(name)).max();
+        let dropped = Marker::Dropped.name(seen.or_else(newest).unwrap_or_default());
+        // The manifest goes first and at once, so no reader ever sees half a checkpoint.
+        if self.rename(MANIFEST, &dropped)? {
+            let moved = self.read(&dropped)?.and_then(|bytes| Manifest::summarise(&bytes).ok());
+            if moved.is_some_and(|moved| Some(moved.commit.id) != seen) {
+                self.rename(&dropped, MANIFEST)?;
+                return self.sync().map(|()| false);
+            }
+        } else {
+            self.create(&dropped)?;
+        }
+        self.remove_leftovers(&[&entry.names[..], &[dropped]].concat())?;
+        Ok(true)
+    }
+
+    /// Whether `entry` saw files that neither its checkpoint nor a save in progress needs.
+    pub(crate) fn has_leftovers(entry: &Entry) -> bool {
+        !leftovers(&entry.names, &entry.names, &entry.condition).is_empty()
+    }
+
+    /// Removes the leftovers among `names`, an earlier listing, and then the folder if it is empty.
+    pub(crate) fn remove_leftovers(&self, names: &[String]) -> Result<()> {
+        // A save has its claim before its data, and keeps it until it is the manifest. So it shows
+        // in this later listing, or else in the manifest, which is read after that.
+        let (condition, later) = self.examine()?;
+        let (data, markers): (Vec<_>, Vec<_>) = leftovers(names, &later, &condition)
+            .into_iter()
+            .partition(|name| data_id(name).is_some());
+        for group in [data, markers].iter().filter(|group| !group.is_empty()) {
+            // What made these files needless must be durable before their removal is.
+            self.sync()?;
+            group.iter().try_for_each(|name| self.remove(name).map(drop))?;
+        }
+        // This fails, as it should, unless the folder is empty.
+        self.store.remove_folder(self.path).ok();
+        Ok(())
+    }
+}
+
+fn leftovers<'a>(names: &'a [String], later: &[String], condition: &Condition) -> Vec<&'a String> {
+    let mut live: Vec<SaveId> = later.iter().filter_map(|name| Marker::Pending.id(name)).collect();
+    match condition {
+        Condition::Committed { summary, .. } => live.push(summary.commit.id),
+        Condition::Vacant => {}
+        Condition::Unreadable(_) | Condition::Foreign => return Vec::new(),
+    }
+    names.iter().filter(|name| save_id(name).is_some_and(|id| !live.contains(&id))).collect()
+}

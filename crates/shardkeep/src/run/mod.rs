@@ -1,0 +1,16 @@
+//! A run: a folder of checkpoints by step, and the job that keeps it.
+
+mod ballot;
+mod checkpointer;
+mod listing;
+mod prune;
+mod resume;
+mod retention;
+mod schedule;
+mod signals;
+
+pub use checkpointer::{Checkpointer, Resumed, Stepped};
+pub use listing::Saved;
+pub use prune::{Pruned, prune};
+pub use retention::{Best, Retention};
+pub use schedule::{Schedule, Step};

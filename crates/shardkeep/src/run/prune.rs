@@ -1,0 +1,96 @@
+//! Applying a retention to a run folder, and clearing away what dead saves left.
+
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+
+use super::Retention;
+use crate::checkpoint::{Entry, Folder, check_owner, not_found, now_ms};
+use crate::team::Team;
+use crate::{Error, Result};
+
+/// What a prune did, or would do.
+#[derive(Debug, Default)]
+pub struct Pruned {
+    /// The checkpoints that went.
+    pub removed: Vec<PathBuf>,
+    /// The folders that had leftovers.
+    pub cleaned: Vec<PathBuf>,
+    /// How many checkpoints stay.
+    pub kept: usize,
+}
+
+/// Prunes from outside the run's job, whose save in progress is safe. Not collective.
+pub fn prune(
+    team: &mut Team<'_>,
+    run: &Path,
+    retention: &Retention,
+    dry_run: bool,
+) -> Result<Pruned> {
+    retention.check()?;
+    let run = Folder { store: &*team.options.store, path: run };
+    let entries = run.survey()?;
+    let Some(newest) =
+        entries.iter().filter(|entry| entry.is_sound()).max_by_key(|entry| entry.order())
+    else {
+        return Err(match entries.iter().any(Entry::is_checkpoint) {
+            true => {
+                Error::damaged(run.path, "none of its checkpoints is sound, so none was removed")
+            }
+            false if run.summary()?.is_some() => {
+                Error::invalid(format!("{} is one checkpoint, not a run", run.path.display()))
+            }
+            false => not_found(run),
+        });
+    };
+    let expired = retention.expired(&entries, newest, now_ms());
+    if !dry_run {
+        // Its job may have died just before it synced the commit.
+        run.at(newest.path.as_path()).sync()?;
+    }
+    remove(team, run, &entries, &expired, |_| Ok(!dry_run))
+}
+
+/// Prunes as the run's owner, which has just committed `written`. Not collective.
+pub(super) fn prune_after(
+    team: &mut Team<'_>,
+    written: &Path,
+    generation: u64,
+    retention: &Retention,
+) -> Result<Pruned> {
+    let run = Folder { store: &*team.options.store, path: written }.parent();
+    let entries = run.survey()?;
+    let newest = entries.iter().find(|entry| entry.path == written && entry.is_sound());
+    let expired =
+        newest.map(|newest| retention.expired(&entries, newest, now_ms())).unwrap_or_default();
+    // Checked after the survey, so that nothing in it is a newer job's.
+    remove(team, run, &entries, &expired, |run| check_owner(run, generation).map(|()| true))
+}
+
+/// `may` is asked before each folder is touched.
+fn remove(
+    team: &mut Team<'_>,
+    run: Folder<'_>,
+    entries: &[Entry],
+    expired: &[&Entry],
+    may: impl Fn(Folder<'_>) -> Result<bool> + Sync,
+) -> Result<Pruned> {
+    let is_expired = |entry: &Entry| expired.iter().any(|other| other.path == entry.path);
+    let pruned = Mutex::new(Pruned::default());
+    let jobs = entries.iter().filter(|entry| is_expired(entry) || Folder::has_leftovers(entry));
+    team.work(1, 0, jobs, |(), entry| {
+        let (folder, may) = (run.at(&entry.path), may(run)?);
+        if !is_expired(entry) {
+            may.then(|| folder.remove_leftovers(&entry.names)).transpose()?;
+            pruned.lock().cleaned.push(entry.path.clone());
+        } else if !may || folder.remove_checkpoint(entry)? {
+            pruned.lock().removed.push(entry.path.clone());
+        }
+        Ok(0)
+    })?;
+    let pruned = pruned.into_inner();
+    Ok(Pruned {
+        kept: entries.iter().filter(|entry| entry.is_checkpoint()).count() - pruned.removed.len(),
+        ..pruned
+    })
+}

@@ -93,3 +93,9 @@ fn a_launcher_from_another_mpi_is_noticed() {
     );
     assert_says(finished.expect(2).stderr, &["started 4 ranks", "MPI sees only this one"]);
 }
+
+#[test]
+fn a_rank_that_fails_outside_our_calls_ends_the_job() {
+    let finished = finish(mpirun(2, RANK).arg("fail-early")).expect(4);
+    assert_says(finished.stderr, &["a mistake of the job's own"]);
+}

@@ -154,3 +154,25 @@ fn per_rank_tensors_and_values_may_have_any_size() {
     assert_eq!(tree.value_of::<String>("name", 1).unwrap().len(), 20_000);
     assert_says(tree.tensor("seen").unwrap_err(), &["seen is per-rank"]);
 }
+
+#[test]
+fn a_diverged_weight_is_exported_only_by_choosing_a_rank() {
+    let folder = scratch();
+    on_ranks(3, |comm| {
+        let own = vec![comm.rank() as u8; 600_000];
+        shardkeep::save(
+            comm,
+            State::new().tensor("w", &own, [300, 2000], Layout::whole()),
+            folder.path().join("saved"),
+        )
+    });
+    assert_says(
+        shardkeep(folder.path(), "export saved w.safetensors").expect(2).stderr,
+        &["w: its replicas differed", "--rank"],
+    );
+    shardkeep(folder.path(), "export saved w.safetensors --rank 3").expect(2);
+    shardkeep(folder.path(), "export saved w.safetensors --rank 2").expect(0);
+    let bytes = std::fs::read(folder.path().join("w.safetensors")).unwrap();
+    let exported = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor("w").unwrap();
+    assert!(exported.shape() == [300, 2000] && exported.data() == vec![2; 600_000]);
+}

@@ -124,16 +124,11 @@ fn damage_to_any_file_fails_load_and_verify_by_name() {
             save_numbered(&options, 2, &shape, path);
             let file = if in_manifest { path.join("manifest.pb") } else { data_file(path, 1) };
             harm(&file);
-            let (name, is_gone) =
-                (file.file_name().unwrap().to_str().unwrap(), in_manifest && !file.exists());
+            let name = file.file_name().unwrap().to_str().unwrap();
             let error = shared_error(3, |comm| load_numbered(&options, comm, &shape, path));
-            assert_eq!(
-                error.kind(),
-                if is_gone { ErrorKind::NotFound } else { ErrorKind::Corrupt }
-            );
+            assert_eq!(error.kind(), ErrorKind::Corrupt);
             assert_says(error, &[name]);
-            let verified =
-                shardkeep(folder.path(), "verify saved").expect(if is_gone { 2 } else { 1 });
+            let verified = shardkeep(folder.path(), "verify saved").expect(1);
             assert_says(verified.stdout + &verified.stderr, &[name]);
         }
     }

@@ -68,7 +68,7 @@ fn a_path_that_cannot_be_a_checkpoint_is_explained() {
 #[test]
 fn a_run_folder_stands_for_its_newest_finished_checkpoint() {
     let folder = scratch();
-    for step in [900, 1000, 20] {
+    for step in [900, 20, 1000] {
         save_numbered(
             &Options::new().step(step),
             2,
@@ -81,6 +81,12 @@ fn a_run_folder_stands_for_its_newest_finished_checkpoint() {
     assert_says(
         shared_error(1, |comm| shardkeep::save(comm, &State::new(), folder.path())),
         &["is a run folder"],
+    );
+
+    let nested = folder.path().join("step-20/step-30");
+    assert_says(
+        shared_error(1, |comm| shardkeep::save(comm, &State::new(), &nested)),
+        &["would hide"],
     );
 
     fs::write(folder.path().join("step-1000/manifest.pb"), "").unwrap();
@@ -139,4 +145,35 @@ fn large_files_round_trip_with_and_without_direct_io() {
         }
         shardkeep(folder.path(), "verify .").expect(0);
     }
+}
+
+#[test]
+fn after_a_rollback_the_later_commit_is_the_newest_and_a_note_says_so() {
+    let folder = scratch();
+    for step in [1000, 500] {
+        save_numbered(
+            &Options::new().step(step),
+            2,
+            &[4],
+            &folder.path().join(format!("step-{step}")),
+        );
+    }
+    shardkeep(folder.path(), "reshard step-1000 step-1000 --world-size 3 --overwrite").expect(0);
+    let tree = shardkeep::read(folder.path()).unwrap();
+    assert_eq!(tree.step(), Some(500));
+    assert_says(&tree.notes()[0], &["committed after step 1000"]);
+}
+
+#[test]
+fn data_files_without_their_manifest_are_not_overwritten_unasked() {
+    let folder = scratch();
+    for name in ["a", "b"] {
+        save_numbered(&Options::new(), 2, &[4], &folder.path().join(name));
+    }
+    fs::remove_file(folder.path().join("b/manifest.pb")).unwrap();
+    assert_says(shardkeep(folder.path(), "import a b").expect(2).stderr, &["already exists"]);
+    assert_says(
+        shardkeep(folder.path(), "export a a --overwrite").expect(2).stderr,
+        &["would hide"],
+    );
 }

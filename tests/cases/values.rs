@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use shardkeep::{Buffer, Communicator, DType, ErrorKind, Key, KeyPath, Layout, State};
 use shardkeep_tests::{assert_says, on_ranks, scratch};
 
-fn through_a_checkpoint<T: Serialize + DeserializeOwned>(value: &T) -> T {
+fn through_a_checkpoint<T: Serialize + DeserializeOwned + Sync>(value: &T) -> T {
     let folder = scratch();
     shardkeep::save(&Communicator::solo(), State::new().value("v", value), folder.path()).unwrap();
     shardkeep::read(folder.path()).unwrap().value("v").unwrap()
 }
 
-fn assert_returns<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T) {
+fn assert_returns<T: Serialize + DeserializeOwned + Sync + PartialEq + Debug>(value: T) {
     assert_eq!(through_a_checkpoint(&value), value);
 }
 

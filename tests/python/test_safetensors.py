@@ -93,10 +93,13 @@ def test_a_folder_of_files_has_an_index_and_is_replaced_whole(shardkeep):
     shardkeep("import out a")
     shardkeep("diff a in.safetensors")
 
-    Path("out/config.json").write_text("{}")
+    foreign = ["config.json", "model-00001-of-00099.safetensors"]
+    for name in [*foreign, ".model.safetensors.0000abcd.partial"]:
+        Path("out", name).write_text("{}")
+    assert "would hide" in shardkeep("export a out/model.safetensors", status=2).stderr
     shardkeep("export a out", status=2)
     shardkeep("export a out --overwrite")
-    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir("out")) == [*foreign, "model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,9 @@ pub(crate) struct Export {
     /// Convert floating-point tensors to bf16, f16, f32 or f64
     #[arg(long, value_parser = float_type)]
     pub(crate) dtype: Option<DType>,
+    /// Take this rank's copy of each per-rank tensor
+    #[arg(long, value_name = "R")]
+    pub(crate) rank: Option<usize>,
     /// Cut a folder's tensors into files of at most this size, with an index
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub(crate) max_file_size: Option<u64>,

@@ -23,11 +23,20 @@ pub(crate) fn rewrite(team: &mut Team<'_>, arguments: &Rewrite) -> Result<Output
 
 pub(crate) fn export(team: &mut Team<'_>, arguments: &Export) -> Result<Output> {
     let Export {
-        src, dst, format: Format::Safetensors, only, dtype, max_file_size, overwrite, ..
+        src,
+        dst,
+        format: Format::Safetensors,
+        only,
+        dtype,
+        rank,
+        max_file_size,
+        overwrite,
+        ..
     } = arguments;
     let settings = interop::Export {
         only: only.clone(),
         dtype: *dtype,
+        rank: *rank,
         max_file_size: *max_file_size,
         overwrite: *overwrite,
     };

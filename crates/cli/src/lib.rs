@@ -32,7 +32,6 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { FAILURE } else { 0 };
         }
     };
-    // The ranks part when this is dropped, so none exits before rank 0 has printed.
     let comm = match connect(arguments.alone) {
         Ok(comm) => comm,
         Err(error) => return fail(&error),
@@ -40,12 +39,15 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let bar = if comm.rank() == 0 { progress_bar() } else { ProgressBar::hidden() };
     let outcome = execute(&comm, &arguments, bar.clone());
     bar.finish_and_clear();
-    match outcome {
+    let status = match outcome {
         Ok(output) if comm.rank() == 0 => print(&output),
         Ok(output) => output.status,
         Err(error) if comm.rank() == 0 || error.kind() == ErrorKind::Communication => fail(&error),
         Err(_) => FAILURE,
-    }
+    };
+    // The launcher ends the job at the first failing exit, so no rank leaves until rank 0 has printed.
+    Team::open(&comm, &Options::new().timeout(arguments.timeout), "an exit").ok();
+    status
 }
 
 fn connect(alone: bool) -> Result<Communicator> {

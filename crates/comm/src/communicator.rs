@@ -39,7 +39,7 @@ impl Communicator {
         Threads::group(size).enumerate().map(end).collect()
     }
 
-    /// All ranks of the MPI job. Starts MPI unless the program has, and then also ends it.
+    /// All ranks of the MPI job. Starts MPI unless the program has, and then ends it at exit.
     #[cfg(feature = "mpi")]
     pub fn mpi() -> Result<Self> {
         crate::mpi::world()
@@ -48,7 +48,7 @@ impl Communicator {
     /// The ranks of an MPI communicator, on a private copy of it.
     #[cfg(feature = "mpi")]
     pub fn adopt(communicator: &impl mpi::traits::Communicator) -> Result<Self> {
-        crate::mpi::duplicate(communicator.as_raw(), false)
+        crate::mpi::duplicate(communicator.as_raw())
     }
 
     /// This rank.

@@ -58,6 +58,8 @@ pub struct PerRank {
     pub mesh: Mesh,
     /// Whether each copy is an encoded value.
     pub is_value: bool,
+    /// Whether the ranks took it for a replica, and the copies turned out to differ.
+    pub has_diverged: bool,
     /// The copies.
     pub stacks: Vec<Stack>,
 }

@@ -130,6 +130,13 @@ impl Manifest {
         })
     }
 
+    /// The commit at the start of `manifest.pb`, unchecked.
+    pub fn peek_commit(start: &[u8]) -> Option<Commit> {
+        const COMMIT_TAG: u8 = 2 << 3 | 2;
+        let field = start.get(HEADER_BYTES..)?.strip_prefix(&[COMMIT_TAG])?;
+        wire::decode_commit(proto::Commit::decode_length_delimited(field).ok()).ok()
+    }
+
     /// Checks that the indexes have room for the arrays' chunks. Work on a checkpoint that passes is
     /// bounded by the size of its files, whatever shapes it claims.
     pub fn check_room(&self) -> Result<()> {

@@ -14,7 +14,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
 
-use shardkeep::internal::{Checkpoint, MANIFEST, Source, Team, checkpoints_in, is_only_leftovers};
+use shardkeep::internal::{Checkpoint, MANIFEST, Source, Team, checkpoints_in};
 use shardkeep::{Error, ErrorKind, Result};
 use shardkeep_store::Store;
 
@@ -108,10 +108,10 @@ fn find_foreign(store: &dyn Store, path: &Path) -> Result<Option<PathBuf>> {
     }
 }
 
-/// Refuses a destination that holds anything but the leftovers of an unfinished save.
+/// Refuses a destination that holds anything but the leftovers of a killed export.
 fn check_vacant(store: &dyn Store, path: &Path) -> Result<()> {
     let is_vacant = match store.list(path) {
-        Ok(names) => is_only_leftovers(&names),
+        Ok(names) => names.iter().all(|name| safetensors::partial_of(name).is_some()),
         Err(error) if error.kind() == IoKind::NotFound => true,
         Err(error) if error.kind() == IoKind::NotADirectory => store.open(path).is_err(),
         Err(error) => return Err(Error::io("list", path, error)),

@@ -130,6 +130,13 @@ impl Layout {
     pub fn shard(&self, shape: impl AsRef<[usize]>, rank: usize) -> Result<Shard> {
         let shape = shape.as_ref();
         let count = element_count(shape)?;
+        if let Kind::Rule(Rule { mesh, .. }) = &self.0 {
+            mesh.check()?;
+            ensure!(
+                mesh.listed_ranks().is_some() || rank < mesh.size(),
+                "mesh {mesh} has no rank {rank}"
+            );
+        }
         match &self.0 {
             Kind::Whole | Kind::PerRank => Ok(Shard::packed(shape, vec![Region::whole(shape)])),
             Kind::Rule(rule) => rule.check(shape).map(|()| rule.shard(shape, rank)),

@@ -78,6 +78,7 @@ impl Mesh {
 
     pub fn check(&self) -> Result<()> {
         ensure!((1..=MAX_DIMS).contains(&self.shape.len()), "a mesh needs 1 to {MAX_DIMS} axes");
+        ensure!(self.names.len() == self.shape.len(), "a mesh needs a name for each axis");
         for (axis, (name, size)) in self.axes().enumerate() {
             ensure!(!name.is_empty(), "mesh {self} has an axis with no name");
             ensure!(size > 0, "axis {name:?} of mesh {self} has no ranks");

@@ -3,7 +3,7 @@
 use smallvec::smallvec;
 
 use crate::region::dot;
-use crate::{Dims, Region, Result, ensure, row_major_strides, unravel};
+use crate::{Dims, Region, Result, element_count, ensure, row_major_strides, unravel};
 
 /// A box and where its elements lie in a local buffer, counted in elements.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -74,9 +74,10 @@ impl Shard {
 
     /// Dense boxes, one after another. A lone box keeps its shape.
     pub(crate) fn packed(global: &[usize], regions: Vec<Region>) -> Self {
+        let filled = regions.iter().filter(|region| !region.is_empty());
         let mut shard = match &regions[..] {
-            [only] => Self::new(global, only.shape(), false),
-            _ => Self::new(global, &[regions.iter().map(Region::len).sum()], true),
+            [only] if element_count(only.shape()).is_ok() => Self::new(global, only.shape(), false),
+            _ => Self::new(global, &[filled.map(Region::len).sum()], true),
         };
         let mut origin = 0;
         for region in regions.into_iter().filter(|region| !region.is_empty()) {

@@ -36,7 +36,8 @@ impl Communicator {
 
     /// All ranks that `mpirun` started. Collective.
     ///
-    /// Unless the program has started MPI, this starts it, and dropping the communicator ends it.
+    /// Unless the program has started MPI, this starts it, and ends it when the process exits. A
+    /// rank that exits with a failure then waits only briefly for the others, so the job ends.
     #[cfg(feature = "mpi")]
     pub fn mpi() -> crate::Result<Self> {
         Ok(Self::on(shardkeep_comm::Communicator::mpi()?))
@@ -44,7 +45,8 @@ impl Communicator {
 
     /// The ranks of one of the job's own MPI communicators. Collective over those ranks.
     ///
-    /// It works on a private copy, so its messages never meet the job's.
+    /// It works on a private copy, so its messages never meet the job's. The copy lasts as long as
+    /// MPI does, so adopt once and keep the result.
     #[cfg(feature = "mpi")]
     pub fn adopt(communicator: &impl mpi::traits::Communicator) -> crate::Result<Self> {
         Ok(Self::on(shardkeep_comm::Communicator::adopt(communicator)?))

@@ -17,7 +17,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// A position in `CAUSES`.
+    cause: Option<usize>,
 }
+
+/// The system's reasons that a caller may want to tell apart. They travel between ranks by position.
+const CAUSES: [io::ErrorKind; 7] = [
+    io::ErrorKind::StorageFull,
+    io::ErrorKind::QuotaExceeded,
+    io::ErrorKind::PermissionDenied,
+    io::ErrorKind::ReadOnlyFilesystem,
+    io::ErrorKind::OutOfMemory,
+    io::ErrorKind::TimedOut,
+    io::ErrorKind::StaleNetworkFileHandle,
+];
 
 /// Errors, by what the caller can do about them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -46,12 +59,18 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    /// For an [`Io`](ErrorKind::Io) error, the system's reason, such as `StorageFull`, or else `Other`.
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        let cause = self.cause.and_then(|at| CAUSES.get(at).copied());
+        (self.kind == ErrorKind::Io).then_some(cause.unwrap_or(io::ErrorKind::Other))
+    }
 }
 
 #[doc(hidden)]
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), cause: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -59,7 +78,7 @@ impl Error {
     }
 
     pub fn io(action: &str, path: &Path, error: io::Error) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {action} {}: {error}", path.display()))
+        Self::system(format!("{action} {}", path.display()), error)
     }
 
     pub fn damaged(checkpoint: &Path, what: impl Display) -> Self {
@@ -67,19 +86,24 @@ impl Error {
     }
 
     pub fn out_of_memory(error: io::Error) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot allocate a buffer: {error}"))
+        Self::system("allocate a buffer", error)
+    }
+
+    fn system(action: impl Display, error: io::Error) -> Self {
+        let cause = CAUSES.iter().position(|&kind| kind == error.kind());
+        Self { cause, ..Self::new(ErrorKind::Io, format!("cannot {action}: {error}")) }
     }
 
     /// Says what the error is about.
     #[must_use]
     pub fn about(self, subject: impl Display) -> Self {
-        Self::new(self.kind, format!("{subject}: {}", self.message))
+        Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
     /// Adds an indented line.
     #[must_use]
     pub fn and(self, line: impl Display) -> Self {
-        Self::new(self.kind, format!("{}\n  {line}", self.message))
+        Self { message: format!("{}\n  {line}", self.message), ..self }
     }
 }
 

@@ -81,7 +81,8 @@ fn check_root(root: usize, comm: &Communicator) -> Result<()> {
 fn assemble(team: &mut Team<'_>, state: &State<'_>, is_wanted: bool) -> Result<Tree> {
     let local = state.local(team.rank(), team.size());
     let agreed = agree(team, &local)?;
-    let tree = Tree::fetch(team, &agreed.catalog, &Origin::Ranks(&agreed.holdings), is_wanted)?;
+    let mut tree = Tree::fetch(team, &agreed.catalog, &Origin::Ranks(&agreed.holdings), is_wanted)?;
+    tree.notes.clone_from(&agreed.notes);
     team.close(
         "gathered",
         Report { raw_bytes: agreed.catalog.raw_bytes(), notes: agreed.notes, ..Report::default() },

@@ -57,6 +57,9 @@ use std::path::Path;
 pub use background::PendingSave;
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use options::{Compression, Options};
 pub use report::Report;
 pub use run::{Best, Checkpointer, Resumed, Retention, Saved, Schedule, Step, Stepped};
@@ -69,7 +72,7 @@ pub use tree::{Tensor, Tree};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::checkpoint::{
-        Checkpoint, Lineage, MANIFEST, Verdict, checkpoints_in, is_only_leftovers, publish, verify,
+        Checkpoint, Lineage, MANIFEST, Verdict, checkpoints_in, publish, verify,
     };
     pub use crate::engine::{
         BlockMut, Extent, Reader, Scratch, Source, Want, batches, spread_replicas,
@@ -83,7 +86,7 @@ pub mod internal {
 /// Saves every rank's part of a state into the folder `path`. Collective.
 ///
 /// It returns once the checkpoint is durable. An older checkpoint there is replaced atomically,
-/// and stays whole if the save fails.
+/// so after a failure the folder holds the old one or the new one, whole.
 pub fn save(comm: &Communicator, state: &State<'_>, path: impl AsRef<Path>) -> Result<Report> {
     Options::new().save(comm, state, path)
 }

@@ -30,7 +30,9 @@ impl Options {
         let checkpoint = Checkpoint::open(&mut team, path.as_ref())?;
         checkpoint.notes.iter().for_each(|note| tracing::warn!(target: "shardkeep", "{note}"));
         let reader = Reader::new(&checkpoint, &team);
-        Tree::fetch(&mut team, checkpoint.catalog(), &Origin::Files(&reader), true)
+        let mut tree = Tree::fetch(&mut team, checkpoint.catalog(), &Origin::Files(&reader), true)?;
+        tree.notes.clone_from(&checkpoint.notes);
+        Ok(tree)
     }
 }
 

@@ -28,6 +28,8 @@ pub struct Team<'a> {
     phases: Vec<(&'static str, Duration)>,
     /// The time spent working, not waiting for others.
     pub(crate) busy: Duration,
+    /// What the call has changed so far, to be said if the ranks lose each other now.
+    pub(crate) aftermath: Option<&'static str>,
 }
 
 /// The error of the lowest rank that has one, and how many ranks have that same error.
@@ -66,6 +68,7 @@ impl<'a> Team<'a> {
             started,
             phases: Vec::new(),
             busy: Duration::ZERO,
+            aftermath: None,
         })
     }
 
@@ -149,7 +152,11 @@ impl<'a> Team<'a> {
                 _ => encode(&merged),
             }
         };
-        decode(&self.link.reduce(merge, serve)?)?
+        let result = self
+            .link
+            .reduce(merge, serve)
+            .map_err(|error| self.aftermath.into_iter().fold(error.into(), Error::and));
+        decode(&result?)?
     }
 
     /// Ends a phase, which began where the one before it ended.

@@ -23,6 +23,10 @@ fn main() {
         "exchange" => each_seed(|comm, seed, _| scenarios::exchange(comm, seed)),
         "adopt" => adopt(folder()),
         "huge" => huge(),
+        "fail-early" => fail_early().unwrap_or_else(|mistake| {
+            eprintln!("{mistake}");
+            std::process::exit(4)
+        }),
         "bad-buffer" => bad_buffer(folder()),
         other => panic!("no case {other}"),
     }
@@ -90,4 +94,15 @@ fn bad_buffer(folder: &Path) {
     };
     println!("{}", save(if comm.rank() == 2 { &good[1..] } else { &good }).unwrap_err());
     save(&good).unwrap();
+}
+
+/// Rank 1 returns an error while rank 0 waits in a barrier of the job's own.
+fn fail_early() -> Result<(), &'static str> {
+    let comm = Communicator::mpi().unwrap();
+    drop(Communicator::mpi().unwrap());
+    if comm.rank() == 1 {
+        return Err("a mistake of the job's own");
+    }
+    mpi::topology::SimpleCommunicator::world().barrier();
+    Ok(())
 }

@@ -1,16 +1,16 @@
-//! Keeping background threads out of MPI once the program finalizes it.
-//!
-//! `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, while MPI still works.
+//! The end of MPI: finalizing it at exit if we started it, and keeping threads out of it afterwards.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use mpi::ffi;
 use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::{ask, check};
-use crate::{CommError, Result};
+use super::{ask, check, has_finished};
+use crate::{Backoff, CommError, Result};
 
 static HAS_ENDED: RwLock<bool> = RwLock::new(false);
 static HOOK: OnceLock<fn()> = OnceLock::new();
@@ -36,7 +36,8 @@ pub(super) fn running() -> Result<Running> {
 
 static WATCHING: OnceLock<Result<()>> = OnceLock::new();
 
-/// MPI must be running.
+/// Learns when MPI ends: `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, while
+/// MPI still works. MPI must be running.
 pub(super) fn watch() -> Result<()> {
     unsafe extern "C" fn copy(
         _: ffi::MPI_Comm,
@@ -65,4 +66,80 @@ pub(super) fn watch() -> Result<()> {
         check(ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()), "MPI_Comm_set_attr")
     };
     WATCHING.get_or_init(attach).clone()
+}
+
+/// How long a failing process waits for the others to reach their exits too.
+const FAILING_PATIENCE: Duration = Duration::from_secs(2);
+
+static IS_ABANDONED: AtomicBool = AtomicBool::new(false);
+/// The process that started MPI, and a private communicator for its last barrier.
+static STARTER: OnceLock<(u32, Handle)> = OnceLock::new();
+
+struct Handle(ffi::MPI_Comm);
+
+// SAFETY: MPI handles belong to the process.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+/// Says that a rank is lost, so that exiting must not wait for all of them.
+pub(super) fn abandon() {
+    IS_ABANDONED.store(true, Relaxed);
+}
+
+/// Finalizing waits for every rank, so it comes last: after `main` has printed its error, and when
+/// the exit status can tell a finished rank from a failed one. MPI must be running.
+pub(super) fn end_at_exit() -> Result<()> {
+    // SAFETY: MPI is running, and the output is a local.
+    let comm = unsafe {
+        let mut comm = ffi::RSMPI_COMM_WORLD;
+        check(ffi::MPI_Comm_dup(comm, &mut comm), "MPI_Comm_dup").map(|()| comm)?
+    };
+    STARTER.get_or_init(|| (std::process::id(), Handle(comm)));
+    register();
+    Ok(())
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn register() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        finalize(status != 0).ok();
+    }
+    // SAFETY: the handler is a plain function of this program, and does not unwind.
+    unsafe { on_exit(handler, null_mut()) };
+}
+
+/// Other C libraries do not tell a handler the exit status.
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn register() {
+    extern "C" fn handler() {
+        finalize(false).ok();
+    }
+    // SAFETY: the handler is a plain function of this program, and does not unwind.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Returning without finalizing makes the launcher end the whole job.
+fn finalize(is_failing: bool) -> Result<()> {
+    let Some((_, comm)) = STARTER.get().filter(|it| it.0 == std::process::id()) else {
+        return Ok(());
+    };
+    drop(running()?);
+    // SAFETY: MPI is running, and a barrier has no buffer.
+    let mut barrier = unsafe {
+        let mut barrier = ffi::RSMPI_REQUEST_NULL;
+        check(ffi::MPI_Ibarrier(comm.0, &mut barrier), "MPI_Ibarrier").map(|()| barrier)?
+    };
+    let (started, mut backoff) = (Instant::now(), Backoff::default());
+    while !has_finished(&mut barrier)? {
+        if (is_failing || IS_ABANDONED.load(Relaxed)) && started.elapsed() > FAILING_PATIENCE {
+            return Ok(());
+        }
+        backoff.pause(false);
+    }
+    // SAFETY: we started MPI, and every later call of ours checks that it still runs.
+    check(unsafe { ffi::MPI_Finalize() }, "MPI_Finalize")
 }

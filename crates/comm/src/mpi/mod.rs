@@ -16,21 +16,18 @@ use parking_lot::Mutex;
 pub use ending::before_mpi_ends;
 use ending::{Running, running};
 
-use crate::{Backoff, CommError, Communicator, Parcel, Result, Transport, launched_size};
+use crate::{CommError, Communicator, Parcel, Result, Transport, launched_size};
 
 const TAG: c_int = 0;
 
 struct Mpi {
     /// Private, and never freed: freeing is collective, and a peer may be dead.
     comm: ffi::MPI_Comm,
-    /// Whether we started MPI, and so must end it.
-    owns_mpi: bool,
     /// The one thread that may call, unless MPI allows all.
     only_thread: Option<ThreadId>,
     sending: Vec<(ffi::MPI_Request, Parcel)>,
     /// Each buffer is empty, with room for the message of the given sender and length.
     receiving: Vec<(ffi::MPI_Request, Vec<u8>, usize, usize)>,
-    abandoned: bool,
 }
 
 // SAFETY: MPI handles belong to the process, and `usable` keeps calls to a thread that may make them.
@@ -60,10 +57,11 @@ pub(crate) fn world() -> Result<Communicator> {
         if starts {
             let level = ffi::RSMPI_THREAD_MULTIPLE;
             check(ffi::MPI_Init_thread(null_mut(), null_mut(), level, &mut 0), "MPI_Init_thread")?;
+            ending::end_at_exit()?;
         }
         ffi::RSMPI_COMM_WORLD
     };
-    let communicator = duplicate(world, starts)?;
+    let communicator = duplicate(world)?;
     match launched_size() {
         Some(launched) if launched > 1 && communicator.size() == 1 => Err(CommError(format!(
             "the launcher started {launched} ranks, but MPI sees only this one; \
@@ -73,7 +71,7 @@ pub(crate) fn world() -> Result<Communicator> {
     }
 }
 
-pub(crate) fn duplicate(original: ffi::MPI_Comm, owns_mpi: bool) -> Result<Communicator> {
+pub(crate) fn duplicate(original: ffi::MPI_Comm) -> Result<Communicator> {
     let _running = running()?;
     let (mut comm, mut rank, mut size, mut is_inter) = (original, 0, 0, 0);
     // SAFETY: MPI is running, `original` is a live communicator, and the outputs are locals.
@@ -94,7 +92,7 @@ pub(crate) fn duplicate(original: ffi::MPI_Comm, owns_mpi: bool) -> Result<Commu
     ending::watch()?;
     let only_thread = (ask(ffi::MPI_Query_thread) != multiple).then(|| thread::current().id());
     let (sending, receiving) = (Vec::new(), Vec::new());
-    let transport = Mpi { comm, owns_mpi, only_thread, sending, receiving, abandoned: false };
+    let transport = Mpi { comm, only_thread, sending, receiving };
     Ok(Communicator::new(rank as usize, size as usize, Box::new(transport)))
 }
 
@@ -141,20 +139,6 @@ impl Mpi {
         }
         Ok(found != 0)
     }
-
-    /// Ends MPI once every rank has come this far, taking in their last messages meanwhile.
-    fn finalize(&mut self) -> Result<()> {
-        // SAFETY: reading a constant of the MPI library.
-        let (mut barrier, mut backoff) = (unsafe { ffi::RSMPI_REQUEST_NULL }, Backoff::default());
-        // SAFETY: the communicator is live, and a barrier has no buffer.
-        check(unsafe { ffi::MPI_Ibarrier(self.comm, &mut barrier) }, "MPI_Ibarrier")?;
-        while !has_finished(&mut barrier)? {
-            backoff.pause(self.poll()?.is_some());
-        }
-        while self.poll()?.is_some() {}
-        // SAFETY: we started MPI, and every later call of ours checks that it still runs.
-        check(unsafe { ffi::MPI_Finalize() }, "MPI_Finalize")
-    }
 }
 
 impl Transport for Mpi {
@@ -200,17 +184,12 @@ impl Transport for Mpi {
     }
 
     fn abandon(&mut self) {
-        self.abandoned = true;
+        ending::abandon();
     }
 }
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        // Finalizing waits for every rank. Exiting without it makes the launcher end the job.
-        let is_usable = self.usable().is_ok();
-        if self.owns_mpi && !self.abandoned && !thread::panicking() && is_usable {
-            self.finalize().ok();
-        }
         // MPI calls cannot be cancelled, so it may still use these buffers.
         std::mem::forget((std::mem::take(&mut self.sending), std::mem::take(&mut self.receiving)));
     }

@@ -137,6 +137,7 @@ fn leaf(leaf: proto::Leaf, meshes: &[Mesh], arrays: &[Array]) -> Result<Leaf> {
             world_size: per_rank.world_size as usize,
             mesh: listed(meshes, per_rank.mesh, "mesh")?.clone(),
             is_value: per_rank.is_value,
+            has_diverged: per_rank.has_diverged,
             stacks: all(per_rank.stacks, |it| stack(it, arrays))?,
         }),
     };

@@ -100,6 +100,7 @@ impl<'a> Tables<'a> {
                 world_size: per_rank.world_size as u32,
                 mesh: self.mesh(&per_rank.mesh),
                 is_value: per_rank.is_value,
+                has_diverged: per_rank.has_diverged,
                 stacks: per_rank.stacks.iter().map(stack).collect(),
             }),
         };

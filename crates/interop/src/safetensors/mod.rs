@@ -1,12 +1,15 @@
 //! safetensors: one file, or several with an index, as Hugging Face keeps them.
 
+mod files;
 mod read;
+mod staging;
 mod write;
 
 use shardkeep::DType;
 
 pub use read::Safetensors;
 pub(crate) use read::find_in;
+pub(crate) use staging::partial_of;
 pub use write::{Export, export};
 
 const SUFFIX: &str = ".safetensors";

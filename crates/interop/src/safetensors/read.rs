@@ -32,6 +32,16 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
+/// Each tensor that an index names, with its file.
+pub(super) fn read_index(store: &dyn Store, index: &Path) -> Result<BTreeMap<String, String>> {
+    let text =
+        store.read(index, MAX_HEADER_BYTES).map_err(|error| Error::io("read", index, error))?;
+    let parsed = serde_json::from_slice::<Index>(&text);
+    parsed
+        .map(|it| it.weight_map)
+        .map_err(|error| Error::damaged(index, printable(&error.to_string())))
+}
+
 /// The index or the lone file among a folder's `names`.
 pub(crate) fn find_in(folder: &Path, names: &[String]) -> Result<Option<PathBuf>> {
     for suffix in [INDEX_SUFFIX, SUFFIX] {
@@ -74,10 +84,7 @@ impl Safetensors {
     }
 
     fn add_indexed(&mut self, store: &dyn Store, index: &Path) -> Result<()> {
-        let text =
-            store.read(index, MAX_HEADER_BYTES).map_err(|error| Error::io("read", index, error))?;
-        let Index { weight_map } = serde_json::from_slice(&text)
-            .map_err(|error| Error::damaged(index, printable(&error.to_string())))?;
+        let weight_map = read_index(store, index)?;
         for name in weight_map.values().collect::<BTreeSet<_>>() {
             if Path::new(name).file_name().is_none_or(|plain| plain != name.as_str())
                 || printable(name) != *name

@@ -38,7 +38,7 @@ pub(super) fn build<'a>(
             }
             None => Vec::new(),
         };
-        let content = match &leaf.shape {
+        let mut content = match &leaf.shape {
             Shape::Value { is_per_rank } => builder.value(
                 announced.next().unwrap_or_default(),
                 *is_per_rank || differs,
@@ -64,6 +64,9 @@ pub(super) fn build<'a>(
                 builder.array(Array::new(*dtype, shape, distribution.clone()), blocks),
             ),
         };
+        if let Content::PerRank(per_rank) = &mut content {
+            per_rank.has_diverged = differs;
+        }
         builder.catalog.leaves.push(Leaf { path: leaf.path.clone(), content });
     }
     let Builder { mut catalog, holdings, .. } = builder;
@@ -156,6 +159,12 @@ impl<'a> Builder<'a> {
 
     fn per_rank(&self, is_value: bool, stacks: Vec<Stack>) -> Content {
         let Catalog { world_size, mesh, .. } = &self.catalog;
-        Content::PerRank(PerRank { world_size: *world_size, mesh: mesh.clone(), is_value, stacks })
+        Content::PerRank(PerRank {
+            world_size: *world_size,
+            mesh: mesh.clone(),
+            is_value,
+            has_diverged: false,
+            stacks,
+        })
     }
 }

@@ -119,7 +119,6 @@ impl Background {
     }
 }
 
-/// The transport may end with its last user, which must be the thread that started it.
 impl Drop for Background {
     fn drop(&mut self) {
         self.latest.get_mut().take().and_then(|latest| latest.1).map(JoinHandle::join);

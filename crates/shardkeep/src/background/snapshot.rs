@@ -53,8 +53,8 @@ impl Snapshot {
                 end += block.byte_len().next_multiple_of(ALIGNMENT);
                 boxes.push((start, block.dtype(), block.region().clone()));
                 match owner {
-                    // SAFETY: a buffer has an owner only if its memory was borrowed from that owner.
                     Some(owner) => {
+                        // SAFETY: a buffer has an owner only if its memory was borrowed from that owner.
                         deferred.push((start, unsafe { Pinned::new(block, owner.share()) }))
                     }
                     None => now.push((start, block)),

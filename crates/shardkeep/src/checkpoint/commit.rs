@@ -45,6 +45,7 @@ pub fn publish(
         team.phase("verify");
     }
 
+    team.aftermath = Some("the folder holds either the new checkpoint or the earlier one, whole");
     let mut is_settled = team.rank() != 0;
     let committed = team.reduce(files, joined, |files| {
         is_settled = true;
@@ -53,6 +54,7 @@ pub fn publish(
     let (stored_bytes, stale): (u64, Vec<String>) =
         committed.map_err(|error| if is_settled { error } else { claim.give_up(error) })?;
     team.phase("commit");
+    team.aftermath = Some("the new checkpoint is in place, and durable");
 
     // The checkpoint stands whatever happens here, and the next save sweeps what this one leaves.
     let mine = stale.iter().skip(team.rank()).step_by(team.size());
@@ -99,6 +101,12 @@ impl<'a> Claim<'a> {
             !is_run,
             "{} is a run folder, whose checkpoints one of its own would hide",
             folder.path.display()
+        );
+        let is_hidden = folder.is_step() && folder.parent().summary().is_ok_and(|it| it.is_some());
+        ensure!(
+            !is_hidden,
+            "{} is a checkpoint, which would hide steps saved in it",
+            folder.parent().path.display()
         );
         lineage.check(folder)?;
         let is_new = folder.make()?;

@@ -64,7 +64,19 @@ pub(crate) fn newest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>)> {
             _ => {}
         }
     }
+    notes.extend(passed_over(&entries, newest));
     Ok((newest.path.clone(), notes))
+}
+
+/// A note if `newest` is not the highest step, as after a rollback.
+pub(crate) fn passed_over(entries: &[Entry], newest: &Entry) -> Option<String> {
+    let highest = entries.iter().filter(|entry| entry.is_sound()).map(|entry| entry.step).max()?;
+    let step = newest.step;
+    (highest > step).then(|| {
+        format!(
+            "step {step} is the newest checkpoint, because it was committed after step {highest}"
+        )
+    })
 }
 
 /// The bytes of a folder's manifest.

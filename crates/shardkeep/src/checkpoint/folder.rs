@@ -6,7 +6,7 @@ use std::path::Path;
 use shardkeep_format::{FormatError, MAX_MANIFEST_BYTES, Manifest, Summary};
 use shardkeep_store::Store;
 
-use super::names::MANIFEST;
+use super::names::{MANIFEST, step_of};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy)]
@@ -36,6 +36,11 @@ impl<'a> Folder<'a> {
 
     pub(crate) fn parent(&self) -> Self {
         self.at(self.path.parent().unwrap_or(self.path))
+    }
+
+    /// Whether it is named as a step of a run.
+    pub(crate) fn is_step(&self) -> bool {
+        self.path.file_name().and_then(|name| step_of(name.to_str()?)).is_some()
     }
 
     /// Returns whether it is new.
@@ -87,7 +92,13 @@ impl<'a> Folder<'a> {
         Ok(Some(bytes))
     }
 
-    /// The commit and step of the folder's manifest, if it has one.
+    /// Up to `len` bytes from the start of a file, if it is there.
+    pub(crate) fn read_start(&self, name: &str, len: usize) -> Result<Option<Vec<u8>>> {
+        let path = self.path.join(name);
+        if_there(self.store.read(&path, len), "read", &path)
+    }
+
+    /// A summary of the folder's manifest, if it has one.
     pub(crate) fn summary(&self) -> Result<Option<Summary>> {
         let decode =
             |bytes: Vec<u8>| Manifest::summarise(&bytes).map_err(|error| self.unreadable(error));

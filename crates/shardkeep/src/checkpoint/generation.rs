@@ -3,17 +3,16 @@
 //! A job creates its generation's file and then drops the claims that it finds. A writer creates its
 //! claim and then looks for a higher generation. So one of the two always sees the other.
 
-use shardkeep_format::Commit;
+use shardkeep_format::{Commit, Manifest};
 
 use super::folder::Folder;
-use super::names::{Marker, generation_name, generation_of, step_of};
-use super::survey::Entry;
+use super::names::{MANIFEST, Marker, generation_name, generation_of, step_of};
 use crate::{Error, ErrorKind, Result};
 
 /// How a commit gets its place among a run's.
 #[derive(Debug, Clone, Copy)]
 pub enum Lineage {
-    /// After all others, if the folder is a step of a run that a job has owned.
+    /// After all others, if the folder is a step of a run.
     Latest,
     /// That of the checkpoint which this one is a copy of.
     Kept(Commit),
@@ -32,19 +31,33 @@ impl Lineage {
 
     /// The commit for `folder`, without its id.
     pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
-        let is_step = folder.path.file_name().and_then(|name| step_of(name.to_str()?)).is_some();
         match *self {
-            Self::Kept(commit) if commit.run_generation > 0 => Ok(commit),
+            Self::Kept(commit) if commit.sequence > 0 => Ok(commit),
             Self::Owner(commit) => Ok(Commit { time_ms, ..commit }),
-            _ => {
-                let entries = if is_step { folder.parent().survey()? } else { Vec::new() };
-                let (run_generation, last, _) =
-                    entries.iter().filter_map(Entry::order).max().unwrap_or_default();
-                let sequence = if run_generation > 0 { last.saturating_add(1) } else { 0 };
-                Ok(Commit { time_ms, run_generation, sequence, ..Commit::default() })
+            _ if folder.is_step() => {
+                let (run_generation, last) = latest_in(folder.parent())?;
+                Ok(Commit {
+                    time_ms,
+                    run_generation,
+                    sequence: last.saturating_add(1),
+                    ..Commit::default()
+                })
             }
+            _ => Ok(Commit { time_ms, ..Commit::default() }),
         }
     }
+}
+
+/// The highest generation and sequence in a run. It reads only the start of each manifest, since a
+/// run may have thousands; a damaged number can only put the next commit further ahead.
+fn latest_in(run: Folder<'_>) -> Result<(u64, u64)> {
+    let mut latest = (0, 0);
+    for name in run.list()?.iter().filter(|name| step_of(name).is_some()) {
+        let start = run.at(&run.path.join(name)).read_start(MANIFEST, 256)?;
+        let commit = start.and_then(|start| Manifest::peek_commit(&start)).unwrap_or_default();
+        latest = latest.max((commit.run_generation, commit.sequence));
+    }
+    Ok(latest)
 }
 
 fn generations(run: Folder<'_>) -> Result<Vec<u64>> {

@@ -58,11 +58,6 @@ pub(crate) fn save_id(name: &str) -> Option<SaveId> {
     })
 }
 
-/// Whether a folder with these names has nothing but what unfinished saves leave.
-pub fn is_only_leftovers(names: &[String]) -> bool {
-    names.is_empty() || names.iter().all(|name| save_id(name).is_some()) && is_unsettled(names)
-}
-
 /// Whether a save or a removal is under way in a folder, or was when its job died.
 pub(crate) fn is_unsettled(names: &[String]) -> bool {
     names.iter().any(|name| Marker::Pending.id(name).or(Marker::Dropped.id(name)).is_some())

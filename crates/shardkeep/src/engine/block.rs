@@ -65,6 +65,11 @@ pub(crate) struct Memory<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
+// SAFETY: it stands for a borrowed slice of plain numbers, and writing needs `block_mut`'s promise.
+unsafe impl Send for Memory<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Memory<'_> {}
+
 impl<'a> Memory<'a> {
     /// # Safety
     /// For all of `'a`, the bytes must be initialised and nobody else may write them. If

@@ -8,7 +8,7 @@ mod names;
 
 use std::collections::BTreeSet;
 
-use shardkeep_format::{Catalog, DType, Value, checksum};
+use shardkeep_format::{Catalog, DType, Leaf, Value, checksum};
 
 pub use names::{is_chosen, pair, select};
 
@@ -81,6 +81,7 @@ pub(crate) fn restore(
         error.and("the state's tensors may be partly overwritten; its values are unchanged")
     };
     origin.fetch(team, catalog, plan.wants).map_err(partly)?;
+    team.aftermath = Some("this rank's state has been overwritten");
     plan.padding.iter_mut().for_each(BlockMut::zero);
     let mut pairs = plan.values.into_iter().zip(&values);
     team.vote(pairs.try_for_each(|((path, target, _), value)| {
@@ -96,7 +97,7 @@ pub(crate) fn restore(
         raw_bytes: arrays.into_iter().map(|array| catalog.arrays[array].byte_len() as u64).sum(),
         missing: findings.missing.iter().cloned().chain(foreign).collect(),
         unexpected: findings.unexpected(&leaves).map(KeyPath::to_string).collect(),
-        notes: notes(&findings, size),
+        notes: notes(&findings, &leaves, size),
         ..Report::default()
     })
 }
@@ -144,8 +145,14 @@ fn fetch_values(
     values.iter().zip(encoded).map(decode).collect()
 }
 
-fn notes(findings: &Findings, size: usize) -> Vec<String> {
-    let mut notes = Vec::new();
+fn notes(findings: &Findings, leaves: &[Leaf], size: usize) -> Vec<String> {
+    let skipped = [
+        ("not loaded, being only in the state", some_of(&findings.missing, ", ")),
+        ("not in the state", some_of(findings.unexpected(leaves), ", ")),
+    ];
+    let mut notes = Vec::from_iter(
+        skipped.iter().filter(|it| !it.1.is_empty()).map(|(why, names)| format!("{names}: {why}")),
+    );
     for saved in findings.reseeded.iter().map(|it| it.1).collect::<BTreeSet<_>>() {
         let names =
             some_of(findings.reseeded.iter().filter(|it| it.1 == saved).map(|it| &it.0), ", ");

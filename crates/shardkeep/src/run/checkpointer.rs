@@ -272,7 +272,8 @@ impl<'a> Checkpointer<'a> {
             team.phase("prune");
             Ok(report)
         };
-        let options = self.options.clone().step(step.number);
+        let mut options = self.options.clone().step(step.number);
+        (options.shared.only, options.shared.subtree) = (Vec::new(), None);
         let save = self.comm.background.start(
             &options,
             state,

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use shardkeep_format::SaveId;
 
-use crate::checkpoint::{Condition, Entry, Folder, Marker};
+use crate::checkpoint::{Condition, Entry, Folder, Marker, passed_over};
 use crate::load::load;
 use crate::report::some_of;
 use crate::team::Team;
@@ -23,6 +23,7 @@ struct Candidate {
     path: OsString,
     /// Its save, or why its manifest cannot be read.
     id: Result<SaveId>,
+    note: Option<String>,
 }
 
 /// `None` if the run has no checkpoint. Collective.
@@ -53,13 +54,14 @@ fn try_each(
 ) -> Result<Option<Report>> {
     let (run, is_first) = (Folder { store: &*team.options.store, path: run }, team.rank() == 0);
     let mut damage = Vec::new();
-    for Candidate { step, path, id } in team.on_first(|| candidates(run, step))? {
+    for Candidate { step, path, id, note } in team.on_first(|| candidates(run, step))? {
         let folder = run.at(path.as_ref());
         let marker = id.as_ref().ok().filter(|_| is_first).map(|id| Marker::Damaged.name(*id));
         // A marker only steers retention, so a run that cannot be written to resumes without it.
         match id.and_then(|_| load(team, state, folder.path)) {
             Ok(mut report) => {
                 marker.map(|marker| folder.remove(&marker));
+                report.notes.extend(note);
                 if !damage.is_empty() {
                     let note = fallback_note(step, &damage, &report);
                     is_first.then(|| writeln!(std::io::stderr(), "shardkeep: warning: {note}"));
@@ -112,6 +114,8 @@ fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<Vec<Candidate>> {
             entry,
         );
     }
+    let mut note =
+        entries.first().filter(|_| step.is_none()).and_then(|first| passed_over(&entries, first));
     if let Some(step) = step {
         let Some(at) = entries.iter().position(|entry| entry.step == step) else {
             let steps = some_of(entries.iter().map(|entry| entry.step), ", ");
@@ -126,10 +130,15 @@ fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<Vec<Candidate>> {
         entries.retain(|entry| entry.step <= step);
     }
     let candidate = |Entry { step, path, condition, .. }| match condition {
-        Condition::Committed { summary, .. } => {
-            Some(Candidate { step, path: path.into(), id: Ok(summary.commit.id) })
+        Condition::Committed { summary, .. } => Some(Candidate {
+            step,
+            path: path.into(),
+            id: Ok(summary.commit.id),
+            note: note.take(),
+        }),
+        Condition::Unreadable(error) => {
+            Some(Candidate { step, path: path.into(), id: Err(error), note: note.take() })
         }
-        Condition::Unreadable(error) => Some(Candidate { step, path: path.into(), id: Err(error) }),
         Condition::Foreign | Condition::Vacant => None,
     };
     Ok(entries.into_iter().filter_map(candidate).collect())

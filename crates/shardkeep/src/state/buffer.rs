@@ -54,7 +54,7 @@ pub struct Buffer<'a> {
     pub(super) owner: Option<&'a dyn Owner>,
 }
 
-pub(crate) trait Owner {
+pub(crate) trait Owner: Sync {
     fn share(&self) -> Box<dyn Send + Sync>;
 }
 

@@ -45,7 +45,7 @@ pub(crate) enum Role {
     Shared,
     PerRank,
     /// Per-rank, with the way to make a new rank's from a seed.
-    Rng(Box<dyn Fn(u64) -> Result<Value>>),
+    Rng(Box<dyn Fn(u64) -> Result<Value> + Send + Sync>),
 }
 
 impl<'a> State<'a> {
@@ -104,7 +104,7 @@ impl<'a> State<'a> {
     ///
     /// A rank that was saved continues its stream, at any world size. A new rank gets
     /// `from_seed(seed)`, with a seed that follows from the saved state, the rank and the world size.
-    pub fn rng<T: Serialize + DeserializeOwned + 'static>(
+    pub fn rng<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         &mut self,
         path: impl Into<KeyPath>,
         rng: &'a mut T,

@@ -6,24 +6,24 @@ use shardkeep_format::{Value, from_value, to_value};
 
 use crate::Result;
 
-pub(crate) trait Readable {
+pub(crate) trait Readable: Sync {
     fn get(&self) -> Result<Value>;
 }
 
-pub(crate) trait Writable: Readable {
+pub(crate) trait Writable: Readable + Send {
     /// Whether `set` would succeed.
     fn check(&self, value: &Value) -> Result<()>;
 
     fn set(&mut self, value: &Value) -> Result<()>;
 }
 
-impl<T: Serialize> Readable for T {
+impl<T: Serialize + Sync> Readable for T {
     fn get(&self) -> Result<Value> {
         Ok(to_value(self)?)
     }
 }
 
-impl<T: Serialize + DeserializeOwned> Writable for T {
+impl<T: Serialize + DeserializeOwned + Send + Sync> Writable for T {
     fn check(&self, value: &Value) -> Result<()> {
         Ok(from_value::<T>(value).map(drop)?)
     }
@@ -51,13 +51,13 @@ impl ValueRef<'_> {
     }
 }
 
-impl<'a, T: Serialize> From<&'a T> for ValueRef<'a> {
+impl<'a, T: Serialize + Sync> From<&'a T> for ValueRef<'a> {
     fn from(value: &'a T) -> Self {
         Self(Access::Shared(value))
     }
 }
 
-impl<'a, T: Serialize + DeserializeOwned> From<&'a mut T> for ValueRef<'a> {
+impl<'a, T: Serialize + DeserializeOwned + Send + Sync> From<&'a mut T> for ValueRef<'a> {
     fn from(value: &'a mut T) -> Self {
         Self(Access::Mutable(value))
     }

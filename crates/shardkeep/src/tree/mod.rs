@@ -24,6 +24,7 @@ pub struct Tree {
     /// For each of the catalog's arrays, its bytes if a leaf refers to it.
     arrays: Storage,
     by_name: HashMap<String, Vec<usize>>,
+    pub(crate) notes: Vec<String>,
 }
 
 /// A row-major tensor in a [`Tree`].
@@ -41,6 +42,7 @@ impl Tree {
             catalog: Catalog::new(Mesh::line(1)),
             arrays: Storage::default(),
             by_name: HashMap::new(),
+            notes: Vec::new(),
         }
     }
 
@@ -52,6 +54,11 @@ impl Tree {
     /// The step, if the checkpoint or the state recorded one.
     pub fn step(&self) -> Option<u64> {
         self.catalog.step
+    }
+
+    /// What a user should know about how it was read or gathered, as in a [`Report`](crate::Report).
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// A tensor.

@@ -6,13 +6,16 @@ mod timings;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use clap::Parser;
-use shardkeep::{Communicator, Compression, Options};
+use shardkeep::{Checkpointer, Communicator, Compression, Options, Retention, Schedule, State};
 
 use limits::{METHODS, evict};
 use shards::Shards;
 use timings::Timings;
+
+const IDLE_STEPS: u32 = 100;
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -37,6 +40,8 @@ struct Bench<'a> {
     comm: Communicator,
     timings: Timings<'a>,
     shards: Shards,
+    /// The target of the plain copy.
+    copy: Vec<u8>,
     folder: &'a Path,
     /// The stored share of the raw size, for each compression.
     sizes: [f64; 3],
@@ -76,6 +81,33 @@ impl Bench<'_> {
             self.sizes[at] = report.stored_bytes as f64 / report.raw_bytes as f64;
         }
         Ok(())
+    }
+
+    fn background(&mut self) -> Outcome {
+        let (path, len) = (self.folder.join("background"), self.shards.bytes().len());
+        self.copy.resize(len, 1);
+        self.timings.time("memcpy of the shard", || self.copy.copy_from_slice(self.shards.bytes()));
+        // Timed by the report, because the ranks' next barrier would compete with the save itself.
+        self.timings.meet();
+        let report = shardkeep::async_save(&self.comm, &self.shards.state(), &path)?.wait()?;
+        self.timings.add("background save, stall", report.stall);
+
+        let mut checkpointer = Checkpointer::new(
+            &self.comm,
+            self.folder.join("run"),
+            Schedule::new(),
+            Retention::new(),
+        )?;
+        let mut in_steps = Duration::ZERO;
+        for step in 0..=IDLE_STEPS {
+            std::thread::sleep(Duration::from_millis(5));
+            self.timings.meet();
+            let started = Instant::now();
+            let _ = checkpointer.step(u64::from(step), State::new)?;
+            in_steps += if step > 0 { started.elapsed() } else { Duration::ZERO };
+        }
+        self.timings.add("idle step", in_steps / IDLE_STEPS);
+        Ok(checkpointer.finish()?)
     }
 
     fn loads(&mut self) -> Outcome {
@@ -129,6 +161,11 @@ impl Bench<'_> {
         if !arguments.load_only {
             println!("{}", self.timings.row("gather to rank 0", "one copy"));
             println!("{}", self.timings.row("scatter from rank 0", "one copy"));
+            println!("{}", self.timings.row("background save, stall", "memcpy"));
+            println!(
+                "a checkpointer's step with no save: {:.0} microseconds",
+                self.timings.spread("idle step")[1] * 1e6
+            );
             let [auto, none, zstd] = self.sizes;
             println!("size, as a share of raw: auto {auto:.3}, none {none:.3}, zstd {zstd:.3}");
         }
@@ -151,6 +188,7 @@ fn run(arguments: &Arguments, world: &mpi::topology::SimpleCommunicator) -> Outc
         comm,
         timings: Timings::new(world),
         shards,
+        copy: Vec::new(),
         folder: &arguments.folder,
         sizes: [0.0; 3],
     };
@@ -163,6 +201,7 @@ fn run(arguments: &Arguments, world: &mpi::topology::SimpleCommunicator) -> Outc
         if !arguments.load_only {
             bench.saves()?;
             bench.gather()?;
+            bench.background()?;
         }
         bench.loads()?;
     }

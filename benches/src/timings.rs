@@ -1,9 +1,9 @@
 //! Timing jobs over all ranks, and printing them beside their limits.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use mpi::collective::CommunicatorCollectives;
+use mpi::collective::{CommunicatorCollectives, SystemOperation};
 use mpi::topology::SimpleCommunicator;
 
 pub struct Timings<'a> {
@@ -22,8 +22,15 @@ impl<'a> Timings<'a> {
         let started = Instant::now();
         let result = job();
         self.meet();
-        self.seconds.entry(name.to_owned()).or_default().push(started.elapsed().as_secs_f64());
+        self.add(name, started.elapsed());
         result
+    }
+
+    /// Records the longest of the ranks' times.
+    pub fn add(&mut self, name: &str, time: Duration) {
+        let mut longest = 0.0;
+        self.world.all_reduce_into(&time.as_secs_f64(), &mut longest, SystemOperation::max());
+        self.seconds.entry(name.to_owned()).or_default().push(longest);
     }
 
     /// A barrier that leaves the cores to the ranks that still work.
@@ -31,12 +38,12 @@ impl<'a> Timings<'a> {
         let mut barrier = self.world.immediate_barrier();
         while let Err(pending) = barrier.test() {
             barrier = pending;
-            std::thread::sleep(std::time::Duration::from_micros(200));
+            std::thread::sleep(Duration::from_micros(200));
         }
     }
 
     /// The least, the median and the most.
-    fn spread(&self, name: &str) -> [f64; 3] {
+    pub fn spread(&self, name: &str) -> [f64; 3] {
         let mut seconds = self.seconds[name].clone();
         seconds.sort_by(f64::total_cmp);
         [seconds[0], seconds[seconds.len() / 2], seconds[seconds.len() - 1]]

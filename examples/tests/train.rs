@@ -22,13 +22,18 @@ fn assert_resumes_exactly(launch: impl Fn(usize) -> Command) {
 
     train(4, "--steps 15 --save early");
     train(4, "--steps 40 --resume early --save resumed");
-    let [a, b] =
-        ["straight", "resumed"].map(|name| shardkeep::read(folder.path().join(name)).unwrap());
+    train(4, "--steps 30 --run run");
+    assert!(train(4, "--steps 40 --run run").contains("resumed at step 20"));
+    let [a, b, c] = ["straight", "resumed", "run"]
+        .map(|name| shardkeep::read(folder.path().join(name)).unwrap());
     let tensors: Vec<_> = a.paths().filter(|path| a.tensor(*path).is_ok()).collect();
     assert_eq!(tensors.len(), 12);
-    tensors
-        .into_iter()
-        .for_each(|path| assert!(a.tensor(path) == b.tensor(path), "{path} differs"));
+    tensors.into_iter().for_each(|path| {
+        assert!(
+            a.tensor(path) == b.tensor(path) && a.tensor(path) == c.tensor(path),
+            "{path} differs"
+        )
+    });
 
     // Other ranks draw other dropout masks, so the loss is only close.
     let on_three = losses(&train(3, "--steps 40 --resume early"));

@@ -1,14 +1,21 @@
 //! Whole-system tests, in one program so that they link once.
 
+mod background;
 mod bad_input;
+mod checkpointer;
 mod command;
 mod communicators;
+mod damage;
 mod exchange;
+mod faults;
 mod format;
+mod jobs;
 mod layouts;
 mod per_rank;
 mod properties;
 mod resharding;
+mod resuming;
+mod retention;
 mod silent_load;
 mod storage;
 mod values;
@@ -21,6 +28,7 @@ use shardkeep_tests::process::{Finished, finish};
 use shardkeep_tests::{numbered, on_ranks, rows};
 
 const CLI: &str = env!("CARGO_BIN_EXE_cli");
+const JOB: &str = env!("CARGO_BIN_EXE_job");
 const RANK: &str = env!("CARGO_BIN_EXE_rank");
 
 /// Runs the command in `folder`.

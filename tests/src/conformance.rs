@@ -88,7 +88,9 @@ pub fn the_last_rank_is_absent(
         absence(comm);
         return None;
     }
-    let error = concatenate(&mut comm.lock(HASTY).unwrap(), Vec::new()).unwrap_err();
+    // The news may come before this call does.
+    let error =
+        comm.lock(HASTY).and_then(|mut link| concatenate(&mut link, Vec::new())).unwrap_err();
     assert!(comm.lock(PATIENT).is_err(), "a broken communicator is still usable");
     Some(error)
 }

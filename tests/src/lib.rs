@@ -5,6 +5,7 @@ pub mod model;
 pub mod process;
 pub mod random;
 pub mod scenarios;
+pub mod trainee;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

@@ -13,7 +13,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-use shardkeep::{Communicator, Flat, Layout, Mesh, Result, State};
+use shardkeep::{
+    Checkpointer, Communicator, Flat, Layout, Mesh, Result, Retention, Schedule, State, Step,
+};
 
 use job::AllReduce;
 use network::{PARAMETERS, TENSORS};
@@ -32,6 +34,9 @@ struct Arguments {
     /// Save here at the end
     #[arg(long)]
     save: Option<PathBuf>,
+    /// Keep a run here: resume from it, save every 20 steps and on SIGTERM or SIGUSR1, and prune it
+    #[arg(long, conflicts_with = "resume")]
+    run: Option<PathBuf>,
     /// Run this many ranks as threads, without MPI
     #[arg(long)]
     threads: Option<NonZero<usize>>,
@@ -117,12 +122,32 @@ fn train(arguments: &Arguments, comm: &Communicator, all_reduce: AllReduce<'_>) 
         let report = shardkeep::load(comm, &mut trainer.state(), path)?;
         say(format!("resumed at step {} on {} ranks from {report}", trainer.step, comm.size()));
     }
+    let (schedule, retention) =
+        (Schedule::new().every_steps(20), Retention::new().keep_last(2).keep_best(1));
+    let mut checkpointer = arguments
+        .run
+        .as_ref()
+        .map(|run| Checkpointer::new(comm, run, schedule, retention))
+        .transpose()?;
+    if let Some(checkpointer) = &mut checkpointer
+        && let Some(report) = checkpointer.resume(&mut trainer.state())?.report
+    {
+        say(format!("resumed at step {} on {} ranks from {report}", trainer.step, comm.size()));
+    }
     while trainer.step < arguments.steps {
         let loss = trainer.train_step(comm, all_reduce);
         if trainer.step == 1 || trainer.step % 20 == 0 {
             say(format!("step {:4}  loss {loss:.4}", trainer.step));
         }
+        let step = Step::new(trainer.step).metric(f64::from(loss));
+        if let Some(checkpointer) = &mut checkpointer
+            && checkpointer.step(step, || trainer.state())?.stop
+        {
+            say(format!("stopped after saving step {}", trainer.step));
+            break;
+        }
     }
+    checkpointer.map_or(Ok(()), Checkpointer::finish)?;
     if let Some(path) = &arguments.save {
         say(format!("saved {}", shardkeep::save(comm, &trainer.state(), path)?));
     }

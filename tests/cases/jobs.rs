@@ -1,0 +1,212 @@
+//! Real jobs under `mpirun` that are killed, signalled, stopped, or run out of room.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use libc::{SIGKILL, SIGSTOP, SIGTERM, SIGUSR1};
+use shardkeep_tests::process::{finish, mpirun};
+use shardkeep_tests::trainee::steps_in;
+use shardkeep_tests::{assert_says, scratch};
+
+use crate::{CLI, JOB, shardkeep};
+
+/// The number after each `word` in the lines.
+fn numbers<'a>(lines: impl IntoIterator<Item = &'a str>, word: &str) -> Vec<u64> {
+    lines
+        .into_iter()
+        .filter_map(|line| line.split_once(word)?.1.split_whitespace().next()?.parse().ok())
+        .collect()
+}
+
+/// Starts a job, and once all its ranks have given their pids, passes them and the launcher's to
+/// `meddle`. Returns all that the job printed.
+fn meddle_with(size: usize, case: &str, run: &Path, meddle: impl FnOnce(&[u64], u64)) -> String {
+    let session = tempfile::tempdir().unwrap();
+    let mut command = mpirun(size, JOB);
+    command
+        .env("TMPDIR", session.path())
+        .env("OMPI_MCA_btl_vader_backing_directory", session.path());
+    let errors = session.path().join("stderr");
+    let mut launcher = command
+        .arg(case)
+        .arg(run)
+        .stdout(Stdio::piped())
+        .stderr(std::fs::File::create(&errors).unwrap())
+        .spawn()
+        .unwrap();
+    let (mut output, mut text) = (BufReader::new(launcher.stdout.take().unwrap()), String::new());
+    while numbers(text.lines(), "pid").len() < size && output.read_line(&mut text).unwrap() > 0 {}
+    let pids = numbers(text.lines(), "pid");
+    if pids.len() == size {
+        meddle(&pids, launcher.id().into());
+    }
+    while output.read_line(&mut text).unwrap() > 0 {}
+    launcher.wait().unwrap();
+    assert_eq!(
+        pids.len(),
+        size,
+        "the job did not start: {}",
+        std::fs::read_to_string(errors).unwrap()
+    );
+    text
+}
+
+fn signal(pid: u64, signal: i32) {
+    // SAFETY: sending a signal touches no memory. The process is one that this test started.
+    unsafe { libc::kill(pid as i32, signal) };
+}
+
+/// `SHARDKEEP_KILLS` sets the number of jobs; `scripts/soak` runs 200.
+#[test]
+fn a_killed_job_restarts_from_all_that_it_was_told_is_durable() {
+    let kills = std::env::var("SHARDKEEP_KILLS").map_or(5, |count| count.parse().unwrap());
+    let (folder, mut durable, mut interrupted) = (scratch(), 0, 0);
+    for seed in 0..kills {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let text = meddle_with(rng.usize(2..5), "endless", folder.path(), |pids, _| {
+            std::thread::sleep(Duration::from_micros(rng.u64(..400_000)));
+            let count = if rng.bool() { 1 } else { pids.len() };
+            rng.choose_multiple(pids, count).into_iter().for_each(|&pid| signal(pid, SIGKILL));
+        });
+        let resumed = numbers(text.lines(), "resumed")[0];
+        assert!(
+            (durable..=durable + 1).contains(&resumed),
+            "seed {seed}: resumed {resumed}, after {durable} was durable"
+        );
+        durable = numbers(text.lines(), "durable").into_iter().max().unwrap_or(resumed);
+        if durable > 0 {
+            shardkeep(folder.path(), "verify .").expect(0);
+        }
+        let steps = std::fs::read_dir(folder.path())
+            .unwrap()
+            .filter_map(|entry| std::fs::read_dir(entry.unwrap().path()).ok());
+        let names = Vec::from_iter(
+            steps.flatten().map(|entry| entry.unwrap().file_name().into_string().unwrap()),
+        );
+        interrupted += usize::from(
+            names.iter().any(|name| name.ends_with(".pending") || name.ends_with(".dropped")),
+        );
+    }
+    assert!(steps_in(folder.path()).len() <= 3);
+    println!(
+        "{kills} kills, {interrupted} of them inside a save or a removal; the run reached step {durable}"
+    );
+}
+
+#[test]
+fn a_signal_to_one_rank_saves_and_stops_all_at_the_next_step() {
+    for signal in [SIGTERM, SIGUSR1] {
+        let folder = scratch();
+        let finished = finish(
+            mpirun(3, JOB).env("RAISE", signal.to_string()).arg("preemptible").arg(folder.path()),
+        )
+        .expect(0);
+        assert_eq!(
+            (numbers(finished.stdout.lines(), "stopped at"), steps_in(folder.path())),
+            (vec![6; 3], vec![6])
+        );
+    }
+}
+
+#[test]
+fn the_launcher_passes_sigusr1_on() {
+    let folder = scratch();
+    let text =
+        meddle_with(3, "preemptible", folder.path(), |_, launcher| signal(launcher, SIGUSR1));
+    assert_eq!(numbers(text.lines(), "stopped at"), steps_in(folder.path()).repeat(3));
+    assert_eq!(steps_in(folder.path()).len(), 1);
+}
+
+#[test]
+fn a_signal_that_no_step_answered_still_ends_the_process() {
+    let finished = finish(Command::new(JOB).arg("late-signal").arg(scratch().path()));
+    assert_eq!((finished.status, finished.stdout.as_str()), (None, "alive while it listens\n"));
+}
+
+#[test]
+fn saves_overlap_the_jobs_collectives_or_say_why_not() {
+    for (case, notes) in [("overlap", 0), ("funneled", 3)] {
+        let folder = scratch();
+        let finished = finish(mpirun(3, JOB).arg(case).arg(folder.path())).expect(0);
+        assert_eq!(
+            (finished.stdout.matches("MPI_THREAD_MULTIPLE").count(), steps_in(folder.path())),
+            (notes, vec![200, 201])
+        );
+        assert_eq!(shardkeep::read(folder.path()).unwrap().value("version"), Ok(201));
+    }
+}
+
+#[test]
+fn an_exit_waits_for_the_save_and_reports_its_failure() {
+    let folder = scratch();
+    finish(mpirun(2, JOB).arg("unwatched").arg(folder.path())).expect(0);
+    assert_eq!(shardkeep::read(folder.path()).unwrap().value("version"), Ok(1));
+    let finished =
+        finish(mpirun(2, JOB).arg("unwatched").arg(folder.path().join("manifest.pb/below")))
+            .expect(1);
+    assert_says(finished.stderr, &["shardkeep: error: a save to", "failed in the background"]);
+}
+
+/// It mounts a small tmpfs in a namespace of its own, so it needs root or user namespaces.
+#[test]
+fn a_full_file_system_fails_every_rank_and_costs_nothing() {
+    let (folder, launcher) = (scratch(), mpirun(3, JOB));
+    let mut command = Command::new("unshare");
+    command.args([
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount -t tmpfs -o size=8m none "$0" && exec "$@" full "$0""#,
+    ]);
+    let finished =
+        finish(command.arg(folder.path()).arg(launcher.get_program()).args(launcher.get_args()))
+            .expect(0);
+    assert_eq!(finished.stdout.matches("Some(StorageFull)").count(), 3, "{finished:?}");
+}
+
+#[test]
+fn a_stopped_rank_is_named_and_a_dead_one_ends_the_job() {
+    for (signal, status, named) in [(SIGSTOP, 1, 3), (SIGKILL, 137, 0)] {
+        let folder = scratch();
+        let finished = finish(
+            mpirun(4, JOB).env("RAISE", signal.to_string()).arg("stopped").arg(folder.path()),
+        )
+        .expect(status);
+        assert!(finished.stderr.matches("rank 2 was silent").count() >= named, "{finished:?}");
+        assert_eq!(shardkeep::read(folder.path()).unwrap().value("version"), Ok(1));
+    }
+}
+
+#[test]
+fn a_rank_needs_its_shard_and_the_budget() {
+    let folder = scratch();
+    for (size, case) in [(4, "large-save"), (8, "large-load")] {
+        let extra = numbers(
+            finish(mpirun(size, JOB).arg(case).arg(folder.path())).expect(0).stdout.lines(),
+            "extra",
+        );
+        println!("{case}: {extra:?} MiB beside the shard");
+        assert!(extra.len() == size && extra.iter().all(|&extra| extra <= 64), "{extra:?}");
+    }
+}
+
+#[test]
+fn four_gibibytes_export_under_a_cap_of_half_of_one() {
+    let (folder, len) = (scratch(), 4u64 << 30);
+    let header = serde_json::json!({"t": {"dtype": "BF16", "shape": [1 << 16, 1 << 15], "data_offsets": [0, len]}}).to_string();
+    let file = std::fs::File::create(folder.path().join("in.safetensors")).unwrap();
+    file.write_all_at(&[&header.len().to_le_bytes(), header.as_bytes()].concat(), 0).unwrap();
+    file.write_all_at(b"the end", 8 + header.len() as u64 + len - 7).unwrap();
+    shardkeep(folder.path(), "import in.safetensors saved --world-size 4 --compression zstd")
+        .expect(0);
+    let capped = ["-c", r#"ulimit -d 524288 && exec "$0" export saved out.safetensors"#, CLI];
+    finish(Command::new("sh").args(capped).current_dir(folder.path())).expect(0);
+    let (file, mut end) =
+        (std::fs::File::open(folder.path().join("out.safetensors")).unwrap(), [0; 7]);
+    file.read_exact_at(&mut end, file.metadata().unwrap().len() - 7).unwrap();
+    assert!(&end == b"the end" && file.metadata().unwrap().len() > len);
+}

@@ -1,0 +1,166 @@
+//! One rank of a real job that something happens to. The arguments are a case and a folder.
+
+use std::path::Path;
+use std::time::Duration;
+
+use mpi::collective::SystemOperation;
+use mpi::traits::CommunicatorCollectives;
+use shardkeep::{Checkpointer, Communicator, Compression, Options, Result, Retention, Schedule};
+use shardkeep_tests::trainee::Trainee;
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let folder = Path::new(&arguments[1]);
+    match arguments[0].as_str() {
+        "endless" => endless(folder),
+        "preemptible" => preemptible(folder),
+        "overlap" => overlap(folder, mpi::Threading::Multiple),
+        "funneled" => overlap(folder, mpi::Threading::Funneled),
+        "unwatched" => unwatched(folder),
+        "full" => full(folder),
+        "stopped" => stopped(folder),
+        "late-signal" => late_signal(folder),
+        "large-save" => large(folder, true),
+        "large-load" => large(folder, false),
+        other => panic!("no case {other}"),
+    }
+}
+
+fn signal_self(signal: i32) {
+    // SAFETY: raising a signal touches no memory.
+    unsafe { libc::raise(signal) };
+}
+
+/// Saves every step until it is killed, and says what is durable.
+fn endless(run: &Path) -> Result<()> {
+    let comm = Communicator::mpi()?;
+    let mut checkpointer =
+        Checkpointer::new(&comm, run, Schedule::new(), Retention::new().keep_last(2))?;
+    let mut trainee = Trainee::new(&comm, 7 << 20);
+    let resumed = checkpointer.resume(&mut trainee.state())?;
+    assert_eq!(
+        (trainee.whole(), resumed.report.map_or(0, |report| report.notes.len())),
+        (resumed.step, 0)
+    );
+    println!("pid {} resumed {}", std::process::id(), resumed.step);
+    // Each step is saved twice, so that kills fall on overwrites too.
+    for step in (resumed.step + 1..).flat_map(|step| [step, step]) {
+        checkpointer.save(step, &trainee.at(step))?.wait()?;
+        println!("durable {step}");
+    }
+    Ok(())
+}
+
+/// Trains in lockstep until it is told to stop. With `RAISE`, rank 1 signals itself during step 5.
+fn preemptible(run: &Path) -> Result<()> {
+    let comm = Communicator::mpi()?;
+    let mut checkpointer = Checkpointer::new(&comm, run, Schedule::new(), Retention::new())?;
+    let mut trainee = Trainee::small(&comm);
+    println!("pid {}", std::process::id());
+    for step in checkpointer.resume(&mut trainee.state())?.step + 1.. {
+        std::thread::sleep(Duration::from_millis(10));
+        mpi::topology::SimpleCommunicator::world().barrier();
+        if let (Ok(signal), 5, 1) = (std::env::var("RAISE"), step, comm.rank()) {
+            signal_self(signal.parse().unwrap());
+        }
+        if checkpointer.step(step, || trainee.at(step))?.stop {
+            println!("stopped at {step}");
+            break;
+        }
+    }
+    checkpointer.finish()
+}
+
+/// The job's own collectives run during saves, and it finalizes MPI with one in flight.
+fn overlap(run: &Path, threading: mpi::Threading) -> Result<()> {
+    let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
+    let comm = Communicator::adopt(&universe.world())?;
+    let mut trainee = Trainee::new(&comm, 4 << 20);
+    let mut checkpointer = Checkpointer::new(
+        &comm,
+        run,
+        Schedule::new().every_steps(50),
+        Retention::new().keep_last(1),
+    )?;
+    for step in 1..=200 {
+        let mut sum = 0;
+        universe.world().all_reduce_into(&step, &mut sum, SystemOperation::sum());
+        assert_eq!(sum, step * comm.size() as u64);
+        if let Some(save) =
+            checkpointer.step(step, || trainee.at(step))?.save.filter(|_| step == 200)
+        {
+            save.wait()?.notes.iter().for_each(|note| println!("{note}"));
+        }
+    }
+    checkpointer.finish()?;
+    shardkeep::async_save(&comm, &trainee.at(201), run.join("step-201"))?;
+    drop(universe);
+    Ok(())
+}
+
+/// Begins a save, and exits without looking at it or dropping anything.
+fn unwatched(path: &Path) -> Result<()> {
+    let comm = Communicator::mpi()?;
+    shardkeep::async_save(&comm, &Trainee::new(&comm, 4 << 20).at(1), path)?;
+    std::process::exit(0)
+}
+
+/// The folder is on a file system of 8 MiB.
+fn full(folder: &Path) -> Result<()> {
+    let (comm, path) = (Communicator::mpi()?, folder.join("saved"));
+    let mut fits = Trainee::new(&comm, 5 << 18);
+    shardkeep::save(&comm, &fits.at(1), &path)?;
+    let error = shardkeep::async_save(&comm, &fits.at(2), &path)?.wait().unwrap_err();
+    println!("{:?} {error}", error.io_kind());
+    shardkeep::load(&comm, &mut fits.state(), &path)?;
+    assert_eq!(fits.whole(), 1);
+    // This fits only if the failed save left nothing behind.
+    shardkeep::save(&comm, &Trainee::new(&comm, 5 << 17).at(3), &path).map(drop)
+}
+
+fn stopped(path: &Path) -> Result<()> {
+    let comm = Communicator::mpi()?;
+    let mut trainee = Trainee::small(&comm);
+    shardkeep::save(&comm, &trainee.at(1), path)?;
+    if comm.rank() == 2 {
+        signal_self(std::env::var("RAISE").unwrap().parse().unwrap());
+    }
+    Options::new().timeout(Duration::from_secs(2)).save(&comm, &trainee.at(2), path).map(drop)
+}
+
+fn late_signal(run: &Path) -> Result<()> {
+    let comm = Communicator::solo();
+    let checkpointer = Checkpointer::new(&comm, run, Schedule::new(), Retention::new())?;
+    signal_self(libc::SIGTERM);
+    println!("alive while it listens");
+    checkpointer.finish()?;
+    println!("alive afterwards");
+    Ok(())
+}
+
+/// Saves or loads 2 GiB, and prints the memory that this took beyond the rank's shard.
+fn large(path: &Path, saves: bool) -> Result<()> {
+    let peak_mib = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        status
+            .split_once("VmHWM:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+            >> 10
+    };
+    let (comm, options) =
+        (Communicator::mpi()?, Options::new().memory(64 << 20).compression(Compression::Zstd));
+    let mut trainee = Trainee::new(&comm, 1 << 29);
+    match saves {
+        true => options.save(&comm, &trainee.at(7), path)?,
+        false => options.load(&comm, &mut trainee.state(), path)?,
+    };
+    assert_eq!(trainee.whole(), 7);
+    println!("extra {}", peak_mib() - 2048 / comm.size());
+    Ok(())
+}

@@ -107,7 +107,8 @@ impl Bench<'_> {
             in_steps += if step > 0 { started.elapsed() } else { Duration::ZERO };
         }
         self.timings.add("idle step", in_steps / IDLE_STEPS);
-        Ok(checkpointer.finish()?)
+        checkpointer.finish()?;
+        Ok(())
     }
 
     fn loads(&mut self) -> Outcome {

@@ -64,7 +64,7 @@ fn beginning_a_save_waits_for_no_other_rank() {
         pending.wait()
     });
     assert_eq!(
-        (reports[1].phases[0].0, reports[1].raw_bytes, version_at(&store, "/a")),
+        (reports[1].phases[1].0, reports[1].raw_bytes, version_at(&store, "/a")),
         ("copy", 400, 1)
     );
 }

@@ -83,8 +83,8 @@ fn one_ranks_request_stops_all_at_one_durable_step() {
 
 #[test]
 fn a_failed_save_surfaces_at_the_same_step_on_every_rank() {
-    let full = SimulatedStore::default().with_hook(|operation, _| {
-        if operation == Operation::Write {
+    let full = SimulatedStore::default().with_hook(|operation, path| {
+        if operation == Operation::Write && path.extension().is_some() {
             Fate::Fail(io::ErrorKind::StorageFull)
         } else {
             Fate::Fine
@@ -239,11 +239,75 @@ fn reports_name_the_slowest_rank_and_events_repeat_them() {
     let phases = Vec::from_iter(report.phases.iter().map(|phase| phase.0)).join(" ");
     assert_eq!(
         (report.slowest_rank, report.step, phases.as_str()),
-        (1, Some(8), "copy wait plan claim write commit sweep prune")
+        (1, Some(8), "previous copy wait plan claim write commit sweep prune")
     );
     assert!(report.stall < report.duration);
     assert_says(
         events.0.lock().unwrap(),
         &["message=saved path=/traced/step-00000008 step=8 raw_bytes=400", "phase=\"commit\""],
+    );
+}
+
+#[test]
+fn a_stale_jobs_last_save_does_not_undo_its_successor() {
+    let (options, run, keep) =
+        (on_store(&SimulatedStore::default()), Path::new("/run"), Retention::new());
+    let comms = [(); 3].map(|()| Communicator::solo());
+    let (mut first, mut trainee, _) = resumed(&options, &comms[0], run, &keep).unwrap();
+    first.save(10, &trainee.at(10)).unwrap().wait().unwrap();
+    let [mut stale, mut successor] =
+        [1, 2].map(|at| resumed(&options, &comms[at], run, &keep).unwrap().0);
+    // The dying job's own last save does not block its restart.
+    first.save(11, &trainee.at(11)).unwrap().wait().unwrap();
+    successor.save(100, &trainee.at(100)).unwrap().wait().unwrap();
+    assert_eq!(stale.save(12, &trainee.at(12)).unwrap_err().kind(), ErrorKind::Superseded);
+    successor.save(110, &trainee.at(110)).unwrap().wait().unwrap();
+}
+
+#[test]
+fn plain_saves_take_their_turn_and_saving_a_step_again_keeps_its_metric() {
+    let (options, comm) = (on_store(&SimulatedStore::default()), Communicator::solo());
+    let (mut checkpointer, mut trainee, _) =
+        resumed(&options, &comm, Path::new("/run"), &Retention::new()).unwrap();
+    checkpointer.save(10, &trainee.at(10)).unwrap();
+    for step in [11, 12, 13] {
+        options.save(&comm, &trainee.at(step), format!("/run/step-{step}")).unwrap();
+    }
+    checkpointer.save(Step::new(20).metric(0.5), &trainee.at(20)).unwrap();
+    checkpointer.save(20, &trainee.at(20)).unwrap().wait().unwrap();
+    let last = options.list("/run").unwrap().pop().unwrap();
+    assert_eq!((last.step, last.is_newest, last.metric), (20, true, Some(0.5)));
+}
+
+#[test]
+fn an_earlier_failure_cancels_neither_a_due_save_nor_the_last_one() {
+    let store = SimulatedStore::default().with_hook(|operation, path| {
+        let fails = operation == Operation::Write
+            && ["/run/step-00000002", "/run/step-00000005"].iter().any(|it| path.starts_with(it));
+        if fails { Fate::Fail(io::ErrorKind::Other) } else { Fate::Fine }
+    });
+    on_ranks(2, |comm| {
+        let mut checkpointer = on_store(&store).checkpointer(
+            comm,
+            "/run",
+            on_demand().every_steps(3),
+            Retention::new(),
+        )?;
+        let mut trainee = Trainee::small(comm);
+        checkpointer.save(2, &trainee.at(2))?;
+        checkpointer.step(3, || trainee.at(3)).unwrap_err();
+        checkpointer.request_stop();
+        assert!(checkpointer.step(4, || trainee.at(4))?.save.is_some());
+        checkpointer.save(5, &trainee.at(5))?;
+        assert!(checkpointer.step(6, || trainee.at(6))?.stop);
+        assert_says(
+            checkpointer.step(1, || trainee.at(1)).unwrap_err(),
+            &["step 1 comes after step 6"],
+        );
+        checkpointer.finish()
+    });
+    assert_eq!(
+        Vec::from_iter(on_store(&store).list("/run").unwrap().iter().map(|saved| saved.step)),
+        [4, 6]
     );
 }

@@ -121,9 +121,12 @@ fn the_launcher_passes_sigusr1_on() {
 }
 
 #[test]
-fn a_signal_that_no_step_answered_still_ends_the_process() {
+fn a_late_signal_is_reported_and_children_and_later_code_get_the_default() {
     let finished = finish(Command::new(JOB).arg("late-signal").arg(scratch().path()));
-    assert_eq!((finished.status, finished.stdout.as_str()), (None, "alive while it listens\n"));
+    assert_eq!(
+        (finished.status, finished.stdout.as_str()),
+        (None, "child ended by 15, stop true\n")
+    );
 }
 
 #[test]

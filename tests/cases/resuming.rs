@@ -147,3 +147,56 @@ fn a_job_that_did_not_resume_may_not_save_over_a_run() {
     assert_says(error, &["did not resume"]);
     assert_eq!(contents(&folder.path().join("step-00000010")), before);
 }
+
+#[test]
+fn a_fallback_stays_on_the_line_that_a_rollback_chose() {
+    for breaks_manifest in [false, true] {
+        let folder = scratch();
+        save_steps(folder.path(), &Retention::new(), &[20, 30, 40, 100]);
+        on_ranks(2, |comm| {
+            let (mut checkpointer, mut trainee, _) =
+                resumed(&Options::new(), comm, folder.path(), &Retention::new())?;
+            checkpointer.resume_at(30, &mut trainee.state())?;
+            checkpointer.save(45, &trainee.at(45))?.wait()
+        });
+        match breaks_manifest {
+            true => fs::write(folder.path().join("step-00000045/manifest.pb"), "").unwrap(),
+            false => flip(folder.path(), 45),
+        }
+        assert_says(
+            resume(folder.path(), None).unwrap().1,
+            &["fell back to step 30", "step-00000045"],
+        );
+        assert_eq!(resume(folder.path(), Some(100)).unwrap().0, 100);
+    }
+}
+
+#[test]
+fn marks_from_an_unfinished_copy_cost_no_checkpoint() {
+    let (folder, keep) = (scratch(), Retention::new().keep_every(10));
+    save_steps(folder.path(), &keep, &[10, 20, 30]);
+    [10, 20, 30].iter().for_each(|&step| flip(folder.path(), step));
+    resume(folder.path(), None).unwrap_err();
+    [10, 30].iter().for_each(|&step| flip(folder.path(), step));
+    save_steps(folder.path(), &keep, &[40]);
+    assert_eq!(steps_in(folder.path()), [10, 30, 40]);
+}
+
+#[test]
+fn what_only_looks_like_a_new_run_is_an_error() {
+    let folder = scratch();
+    let at = |name: &str| folder.path().join(name);
+    fs::write(at("file"), "").unwrap();
+    std::os::unix::fs::symlink(at("unmounted"), at("link")).unwrap();
+    save_steps(&at("lost"), &Retention::new(), &[1]);
+    fs::rename(
+        at("lost/step-00000001/manifest.pb"),
+        at("lost/step-00000001/manifest.9-00000000.pending"),
+    )
+    .unwrap();
+    fs::create_dir(at("linked")).unwrap();
+    std::os::unix::fs::symlink(at("unmounted"), at("linked/step-1")).unwrap();
+    for name in ["file", "link", "link/run", "lost", "linked"] {
+        assert!(resume(&at(name), None).is_err(), "{name}");
+    }
+}

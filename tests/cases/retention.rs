@@ -183,3 +183,19 @@ fn prune_spares_a_save_in_progress_and_a_dry_run_changes_nothing() {
         shardkeep(folder.path(), line).expect(2);
     }
 }
+
+#[test]
+fn a_run_forked_by_a_link_leaves_its_base_alone() {
+    let folder = scratch();
+    let (base, fork) = (folder.path().join("base"), folder.path().join("fork"));
+    save_steps(&base, &Retention::new(), &[20]);
+    let before = contents(&base.join("step-00000020"));
+    fs::create_dir(&fork).unwrap();
+    std::os::unix::fs::symlink(base.join("step-00000020"), fork.join("step-00000020")).unwrap();
+    save_steps(&fork, &Retention::new().keep_last(1), &[30, 40]);
+    assert_eq!((steps_in(&fork), contents(&base.join("step-00000020"))), (vec![20, 40], before));
+    assert_says(
+        shardkeep(&fork, "prune . --keep-best 1").expect(2).stderr,
+        &["no checkpoint has a metric"],
+    );
+}

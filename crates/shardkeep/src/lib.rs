@@ -62,7 +62,7 @@ pub use half::{bf16, f16};
 pub use mpi;
 pub use options::{Compression, Options};
 pub use report::Report;
-pub use run::{Best, Checkpointer, Resumed, Retention, Saved, Schedule, Step, Stepped};
+pub use run::{Best, Checkpointer, Finished, Resumed, Retention, Saved, Schedule, Step, Stepped};
 pub use shardkeep_format::{DType, Key, KeyPath};
 pub use shardkeep_layout::{Flat, Layout, LayoutError, Mesh, Region, Shard};
 pub use state::{Buffer, Element, State, ValueRef};

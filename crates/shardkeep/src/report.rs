@@ -1,6 +1,7 @@
 //! What a call did.
 
 use std::fmt;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -59,4 +60,9 @@ pub fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>, separator: &
         Some(items.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")),
     );
     shown.join(separator)
+}
+
+/// Prints what must not be missed, in one write so that ranks' lines do not mix.
+pub(crate) fn shout(level: &str, message: impl fmt::Display) {
+    std::io::stderr().write_all(format!("shardkeep: {level}: {message}\n").as_bytes()).ok();
 }

@@ -46,6 +46,11 @@ pub trait Store: Debug + Send + Sync {
     /// Whether I/O in `folder` only copies memory, so that there is no wait to overlap with work.
     fn is_memory(&self, folder: &Path) -> bool;
 
+    /// Whether `path` itself is a symbolic link, whatever it leads to.
+    fn is_link(&self, _path: &Path) -> bool {
+        false
+    }
+
     /// All of a file, unless it is longer than `limit`: then its first `limit` bytes.
     fn read(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
         let file = self.open(path)?;

@@ -68,7 +68,7 @@ fn preemptible(run: &Path) -> Result<()> {
             break;
         }
     }
-    checkpointer.finish()
+    checkpointer.finish().map(drop)
 }
 
 /// The job's own collectives run during saves, and it finalizes MPI with one in flight.
@@ -132,9 +132,16 @@ fn late_signal(run: &Path) -> Result<()> {
     let comm = Communicator::solo();
     let checkpointer = Checkpointer::new(&comm, run, Schedule::new(), Retention::new())?;
     signal_self(libc::SIGTERM);
-    println!("alive while it listens");
-    checkpointer.finish()?;
-    println!("alive afterwards");
+    let mut status = 0;
+    // SAFETY: the child only raises a signal and exits.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit(libc::raise(libc::SIGTERM)),
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    println!("child ended by {}, stop {}", libc::WTERMSIG(status), checkpointer.finish()?.stop);
+    signal_self(libc::SIGTERM);
     Ok(())
 }
 

@@ -1,12 +1,12 @@
 //! Keeping a process from ending quietly with a background save unfinished or failed.
 
-use std::io::Write;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
 use super::PendingSave;
+use crate::report::shout;
 
 /// The saves that are running, or whose failure nobody has seen.
 static OPEN: Mutex<Vec<PendingSave>> = Mutex::new(Vec::new());
@@ -41,7 +41,7 @@ extern "C" fn at_exit() {
     wait_for_all();
     let failures: Vec<_> = OPEN.lock().iter().filter_map(PendingSave::unseen_failure).collect();
     for error in &failures {
-        writeln!(std::io::stderr(), "shardkeep: error: {error}").ok();
+        shout("error", error);
     }
     if !failures.is_empty() {
         // SAFETY: both calls are allowed in an exit handler, and only `_exit` can change the status.

@@ -7,7 +7,7 @@ mod snapshot;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shardkeep_comm::Communicator as Channel;
@@ -88,12 +88,14 @@ impl Background {
     ) -> Result<PendingSave> {
         let (started, save) = (Instant::now(), PendingSave::new());
         self.settle(options)?;
+        let settling = started.elapsed();
         let local = state.local(self.channel.rank(), self.channel.size());
         let mut thread = None;
         if at_once || !self.channel.allows_threads() {
             let mut team = Team::on(&self.channel, options, &call)?;
             let mut report = job(&mut team, &local)?;
             report.notes.extend((!at_once).then(|| FOREGROUND_NOTE.to_owned()));
+            team.began_earlier("previous", settling);
             save.set_outcome(Ok(team.close("saved", report)?));
         } else {
             let Spare { arena, cores } = std::mem::take(&mut *self.spare.lock());
@@ -103,7 +105,8 @@ impl Background {
                 local.and_then(|local| Snapshot::take(local, state.owners(), arena, cores));
             let (channel, spare, options) =
                 (self.channel.clone(), self.spare.clone(), options.clone());
-            let run = Run { channel, spare, options, call, cores, save: save.clone(), started };
+            let run =
+                Run { channel, spare, options, call, cores, save: save.clone(), started, settling };
             let spawned = std::thread::Builder::new()
                 .name("shardkeep-save".into())
                 .spawn(|| run.all(snapshot, job));
@@ -134,6 +137,8 @@ struct Run {
     cores: usize,
     save: PendingSave,
     started: Instant,
+    /// The wait for the save before.
+    settling: Duration,
 }
 
 impl Run {
@@ -156,7 +161,8 @@ impl Run {
         self.save.set_copied();
         let copying = self.started.elapsed();
         let mut team = Team::on(&self.channel, &self.options, &self.call)?;
-        team.began_earlier("copy", copying);
+        team.began_earlier("copy", copying - self.settling);
+        team.began_earlier("previous", self.settling);
         self.spare.lock().cores = Some(team.cores);
         let report =
             job(&mut team, &snapshot.as_mut().map(Snapshot::local).map_err(|error| error.clone()))?;

@@ -169,13 +169,8 @@ impl<'a> Claim<'a> {
 
         // The data files' names must be durable before a manifest that lists them can be.
         self.folder.sync()?;
-        let write = || -> io::Result<()> {
-            let file = store.reopen(&pending)?;
-            file.write_at(0, &bytes)?;
-            file.finish(bytes.len() as u64)
-        };
         let failed = |error| Error::io("write", &path.join(MANIFEST), error);
-        write().map_err(failed)?;
+        self.folder.fill(&Marker::Pending.name(self.id), &bytes)?;
         // It is small, and all else depends on it, so it is always read back.
         if store.read(&pending, usize::MAX).map_err(failed)? != bytes {
             return Err(failed(io::Error::other("it reads back wrong")));

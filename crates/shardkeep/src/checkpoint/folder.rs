@@ -64,6 +64,15 @@ impl<'a> Folder<'a> {
         }
     }
 
+    /// Writes and syncs the content of an empty file, unless the file has gone.
+    pub(crate) fn fill(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let path = self.path.join(name);
+        let written = self.store.reopen(&path).and_then(|file| {
+            file.write_at(0, bytes).and_then(|()| file.finish(bytes.len() as u64))
+        });
+        if_there(written, "write", &path).map(drop)
+    }
+
     /// Returns whether the file was there.
     pub(crate) fn remove(&self, name: &str) -> Result<bool> {
         let path = self.path.join(name);

@@ -7,6 +7,8 @@ use shardkeep_format::{Commit, Manifest};
 
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, generation_name, generation_of, step_of};
+use super::survey::Entry;
+use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
 /// How a commit gets its place among a run's.
@@ -24,7 +26,14 @@ impl Lineage {
     /// Fails if the writer into `folder` has lost its run.
     pub(super) fn check(&self, folder: Folder<'_>) -> Result<()> {
         match self {
-            Self::Owner(commit) => check_owner(folder.parent(), commit.run_generation),
+            Self::Owner(commit) => {
+                ensure!(
+                    !folder.store.is_link(folder.path),
+                    "{} is a link, perhaps into another run, so it will not be replaced",
+                    folder.path.display()
+                );
+                check_owner(folder.parent(), commit.run_generation)
+            }
             _ => Ok(()),
         }
     }
@@ -33,7 +42,13 @@ impl Lineage {
     pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
         match *self {
             Self::Kept(commit) if commit.sequence > 0 => Ok(commit),
-            Self::Owner(commit) => Ok(Commit { time_ms, ..commit }),
+            Self::Owner(commit) => {
+                // Plain saves into the run count on from the owner's, so the owner counts on from them.
+                let (generation, last) = latest_in(folder.parent())?;
+                let next =
+                    if generation == commit.run_generation { last.saturating_add(1) } else { 0 };
+                Ok(Commit { time_ms, sequence: commit.sequence.max(next), ..commit })
+            }
             _ if folder.is_step() => {
                 let (run_generation, last) = latest_in(folder.parent())?;
                 Ok(Commit {
@@ -74,26 +89,32 @@ pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {
     }
 }
 
-/// Takes the run's next generation. No save of an earlier one can commit after this.
-pub(crate) fn take_over(run: Folder<'_>) -> Result<u64> {
+/// The latest generation, and the step that its job resumed from, which its file has as text.
+pub(crate) fn latest_start(run: Folder<'_>) -> Result<Option<(u64, u64)>> {
+    let Some(generation) = generations(run)?.into_iter().max() else { return Ok(None) };
+    let text = run.read_start(&generation_name(generation), 32)?.unwrap_or_default();
+    let step = str::from_utf8(&text).ok().and_then(|text| text.strip_suffix('\n')?.parse().ok());
+    Ok(step.map(|step| (generation, step)))
+}
+
+/// Takes the run's next generation, for a job that continues from `step`. No save of an earlier
+/// generation can commit after this.
+pub(crate) fn take_over(run: Folder<'_>, step: u64) -> Result<u64> {
     run.make()?;
     let (known, commits) = (generations(run)?, run.survey()?);
-    let latest = known
-        .iter()
-        .copied()
-        .chain(commits.iter().filter_map(|entry| Some(entry.order()?.0)))
-        .max();
+    let latest = known.iter().copied().chain(commits.iter().map(Entry::generation)).max();
     let mut generation = latest.unwrap_or(0).saturating_add(1);
     while !run.create(&generation_name(generation))? {
         generation = generation
             .checked_add(1)
             .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
     }
+    run.fill(&generation_name(generation), format!("{step}\n").as_bytes())?;
     run.sync()?;
     let entries = run.survey()?;
     // Checked after the listing, so that none of the listed claims is a newer job's.
     check_owner(run, generation)?;
-    for entry in &entries {
+    for entry in entries.iter().filter(|entry| !entry.is_link) {
         for id in entry.names.iter().filter_map(|name| Marker::Pending.id(name)) {
             run.at(&entry.path).rename(&Marker::Pending.name(id), &Marker::Dropped.name(id))?;
         }

@@ -63,6 +63,16 @@ pub(crate) fn is_unsettled(names: &[String]) -> bool {
     names.iter().any(|name| Marker::Pending.id(name).or(Marker::Dropped.id(name)).is_some())
 }
 
+/// Whether there is a data file that no claim of its own, and no dropped save as new, accounts for.
+pub(crate) fn has_unexplained_data(names: &[String]) -> bool {
+    let ids = |marker: Marker| names.iter().filter_map(move |name| marker.id(name));
+    let (claims, dropped) = (Vec::from_iter(ids(Marker::Pending)), ids(Marker::Dropped).max());
+    names
+        .iter()
+        .filter_map(|name| data_id(name))
+        .any(|id| !claims.contains(&id) && Some(id) > dropped)
+}
+
 pub(crate) fn step_name(step: u64) -> String {
     format!("step-{step:08}")
 }

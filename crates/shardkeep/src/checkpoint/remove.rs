@@ -29,7 +29,7 @@ impl Folder<'_> {
 
     /// Whether `entry` saw files that neither its checkpoint nor a save in progress needs.
     pub(crate) fn has_leftovers(entry: &Entry) -> bool {
-        !leftovers(&entry.names, &entry.names, &entry.condition).is_empty()
+        !entry.is_link && !leftovers(&entry.names, &entry.names, &entry.condition).is_empty()
     }
 
     /// Removes the leftovers among `names`, an earlier listing, and then the folder if it is empty.

@@ -49,13 +49,18 @@ impl Checkpoint {
             let bytes = manifest_of(Folder { store: &*store, path: &folder })?;
             Ok((folder.into(), notes, bytes))
         })?;
-        let folder = PathBuf::from(folder);
-        let manifest =
-            Manifest::decode(&bytes).and_then(|manifest| manifest.check_room().map(|()| manifest));
-        let manifest =
-            manifest.map_err(|error| Folder { store: &*store, path: &folder }.unreadable(error))?;
+        let checkpoint = Self::decode(team, folder.into(), &bytes)?;
         team.phase("open");
-        Ok(Self { notes, ..Self::new(team, folder, manifest) })
+        Ok(Self { notes, ..checkpoint })
+    }
+
+    pub(super) fn decode(team: &Team<'_>, folder: PathBuf, manifest: &[u8]) -> Result<Self> {
+        let manifest = Manifest::decode(manifest)
+            .and_then(|manifest| manifest.check_room().map(|()| manifest));
+        let manifest = manifest.map_err(|error| {
+            Folder { store: &*team.options.store, path: &folder }.unreadable(error)
+        })?;
+        Ok(Self::new(team, folder, manifest))
     }
 
     pub(crate) fn new(team: &Team<'_>, folder: PathBuf, manifest: Manifest) -> Self {

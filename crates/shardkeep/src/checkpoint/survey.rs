@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use shardkeep_format::{Manifest, Summary};
 
 use super::folder::Folder;
-use super::names::{MANIFEST, Marker, data_id, is_unsettled, step_of};
+use super::names::{MANIFEST, Marker, data_id, has_unexplained_data, step_of};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) enum Condition {
@@ -26,6 +26,8 @@ pub(crate) struct Entry {
     pub(crate) condition: Condition,
     /// Listed before the manifest was read.
     pub(crate) names: Vec<String>,
+    /// It is a symbolic link, so its files may be another run's. They are read, and never changed.
+    pub(crate) is_link: bool,
 }
 
 impl Folder<'_> {
@@ -33,7 +35,7 @@ impl Folder<'_> {
     pub(crate) fn examine(&self) -> Result<(Condition, Vec<String>)> {
         let has_data = |names: &[String]| names.iter().any(|name| data_id(name).is_some());
         let looks_lost = |names: &[String]| {
-            has_data(names) && !is_unsettled(names) && !names.iter().any(|it| it == MANIFEST)
+            has_unexplained_data(names) && !names.iter().any(|it| it == MANIFEST)
         };
         let names = self.list()?;
         let condition = match self.summary() {
@@ -72,8 +74,15 @@ impl Folder<'_> {
             .collect();
         steps.sort();
         let examine = |(step, path): (u64, PathBuf)| {
-            let (condition, names) = self.at(&path).examine()?;
-            Ok(Entry { step, path, condition, names })
+            let ((mut condition, names), is_link) =
+                (self.at(&path).examine()?, self.store.is_link(&path));
+            if is_link && names.is_empty() {
+                condition = Condition::Unreadable(Error::damaged(
+                    &path,
+                    "it is a link that leads to nothing",
+                ));
+            }
+            Ok(Entry { step, path, condition, names, is_link })
         };
         steps.into_iter().map(examine).collect()
     }
@@ -95,6 +104,11 @@ impl Entry {
     /// Whether it is committed, and not known to be damaged.
     pub(crate) fn is_sound(&self) -> bool {
         matches!(self.condition, Condition::Committed { is_marked: false, .. })
+    }
+
+    /// That of the job that committed it, or 0.
+    pub(crate) fn generation(&self) -> u64 {
+        self.summary().map_or(0, |it| it.commit.run_generation)
     }
 
     /// Higher for a later commit. Clocks and file times play no part.

@@ -6,7 +6,8 @@ use std::path::Path;
 use parking_lot::Mutex;
 use shardkeep_format::{Catalog, Commit, DataFile, Manifest};
 
-use super::Checkpoint;
+use super::find::manifest_of;
+use super::{Checkpoint, Folder};
 use crate::engine::{Need, Reader, Source, batches, files_of};
 use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
@@ -34,7 +35,8 @@ pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
     let indexed = team.work(team.workers(), 0, files, |(), file| {
         note(checkpoint.index(file).map(drop)).map(|()| 0)
     });
-    let checked = indexed.and_then(|()| check_own_chunks(team, checkpoint, &note));
+    let checked =
+        indexed.and_then(|()| check_chunks(team, checkpoint, (team.rank(), team.size()), &note));
     let all = team.collect(checked.map(|()| found.into_inner()))?;
     let distinct: BTreeSet<_> = all.iter().map(Error::to_string).collect();
     Ok(distinct.into_iter().map(|message| Error::new(ErrorKind::Corrupt, message)).collect())
@@ -51,27 +53,40 @@ pub(super) fn read_back(
         Manifest { commit: Commit::default(), catalog: catalog.clone(), files: files.to_vec() };
     let written = Checkpoint::new(team, folder.to_owned(), manifest);
     let evicted = (0..files.len()).try_for_each(|file| written.open(file).map(|file| file.evict()));
-    evicted.and_then(|()| check_own_chunks(team, &written, &|outcome| outcome)).map_err(|error| {
-        match error.kind() {
+    evicted
+        .and_then(|()| check_chunks(team, &written, (team.rank(), team.size()), &|outcome| outcome))
+        .map_err(|error| match error.kind() {
             ErrorKind::Corrupt => {
                 Error::new(ErrorKind::Io, "the save reads back wrong, so it was not committed")
                     .and(error)
             }
             _ => error,
-        }
-    })
+        })
 }
 
-/// Checks the chunks that this process would write, and passes each batch's outcome through `judge`.
-fn check_own_chunks(
+/// Checks all of a checkpoint on this rank, as far as its first damage. Not collective.
+pub(crate) fn is_whole(team: &mut Team<'_>, folder: Folder<'_>) -> Result<bool> {
+    let checkpoint = manifest_of(folder)
+        .and_then(|bytes| Checkpoint::decode(team, folder.path.to_owned(), &bytes));
+    match checkpoint
+        .and_then(|checkpoint| check_chunks(team, &checkpoint, (0, 1), &|outcome| outcome))
+    {
+        Err(error) if error.kind() == ErrorKind::Corrupt => Ok(false),
+        outcome => outcome.map(|()| true),
+    }
+}
+
+/// Checks the chunks that `process` would write, and passes each batch's outcome through `judge`.
+fn check_chunks(
     team: &mut Team<'_>,
     checkpoint: &Checkpoint,
+    (process, processes): (usize, usize),
     judge: &(dyn Fn(Result<()>) -> Result<()> + Sync),
 ) -> Result<()> {
     let (reader, catalog, limit) =
         (Reader::new(checkpoint, team), checkpoint.catalog(), team.batch_bytes());
     let bytes = |need: &Need<'_>| reader.bytes(need.array, &need.tile);
-    let jobs = files_of(catalog, team.rank(), team.size()).flat_map(|plan| {
+    let jobs = files_of(catalog, process, processes).flat_map(|plan| {
         let holder = plan.rank;
         batches(
             plan.into_tiles().map(move |(array, tile)| Need { array, tile, holder, into: None }),
@@ -79,7 +94,7 @@ fn check_own_chunks(
             bytes,
         )
     });
-    team.work(team.workers(), catalog.raw_bytes() / team.size() as u64, jobs, |scratch, needs| {
+    team.work(team.workers(), catalog.raw_bytes() / processes as u64, jobs, |scratch, needs| {
         let done = needs.iter().map(bytes).sum::<usize>() as u64;
         judge(reader.fetch(needs, scratch)).map(|()| done)
     })

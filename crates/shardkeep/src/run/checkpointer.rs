@@ -6,12 +6,14 @@ use std::time::Instant;
 use shardkeep_format::Commit;
 
 use super::ballot::{Ballot, Polls};
+use super::claim::{Start, check_may_save, claim};
 use super::prune::prune_after;
 use super::resume::resume;
 use super::signals::Listener;
-use super::{Best, Retention, Schedule, Step};
-use crate::checkpoint::{Entry, Folder, Lineage, step_name, take_over};
+use super::{Retention, Schedule, Step};
+use crate::checkpoint::{Entry, Folder, Lineage, step_name};
 use crate::error::ensure;
+use crate::report::shout;
 use crate::save::{anchored, describe, save};
 use crate::state::Local;
 use crate::team::Team;
@@ -54,14 +56,23 @@ pub struct Checkpointer<'a> {
     schedule: Schedule,
     retention: Retention,
     polls: Polls,
-    /// Whether this job may save here: it has loaded one of the run's checkpoints.
-    has_resumed: bool,
+    start: Option<Start>,
     /// The last save's place in the run, once this job has taken the run over.
     last_commit: Option<Commit>,
     last_step: Option<u64>,
+    /// The latest step that came with a metric, so that saving it again does not lose that.
+    last_metric: Option<(u64, f64)>,
     last_save: Instant,
     is_asked_to_stop: bool,
     listener: Option<Listener>,
+}
+
+/// How a checkpointer ended.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Finished {
+    /// The job was asked to stop too late for any step to answer. It is the same on all ranks.
+    pub stop: bool,
 }
 
 /// Where a run continues.
@@ -112,7 +123,8 @@ impl Options {
             schedule,
             retention,
             polls: team.vote(polls)?,
-            has_resumed: false,
+            start: None,
+            last_metric: None,
             last_commit: None,
             last_step: None,
             last_save: Instant::now(),
@@ -154,37 +166,34 @@ impl<'a> Checkpointer<'a> {
         step: impl Into<Step>,
         state: impl FnOnce() -> State<'s>,
     ) -> Result<Stepped> {
-        let (step, vote) = (step.into(), self.polls.read()?);
+        let (step, vote) = (self.with_metric(step.into()), self.polls.read()?);
         if self.last_step.is_none() && self.last_commit.is_none() {
-            self.on_run("a first step", |this, run| this.check_may_save(run))?;
+            self.on_run("a first step", |run| check_may_save(run, self.start).map(drop))?;
+        }
+        let before = self.last_step.unwrap_or(0);
+        ensure!(
+            step.number >= before,
+            "step {} comes after step {before}; continue from the resumed step, or go back with `resume_at`",
+            step.number
+        );
+        if vote.is_stopping {
+            return self.stop(step, &state());
         }
         if vote.has_failed {
             self.comm.background.settle(&self.options)?;
         }
-        let before = self.last_step.replace(step.number).unwrap_or(0);
         let is_due = self.schedule.is_due(before, step) || vote.is_time;
-        let save = (is_due || vote.is_stopping)
-            .then(|| self.begin(step, &state(), vote.is_stopping))
-            .transpose()?;
-        if vote.is_stopping {
-            self.is_asked_to_stop = false;
-            self.listener.iter_mut().for_each(Listener::answer);
-            return Ok(Stepped { stop: true, save });
-        }
-        let is_late = |interval| self.comm.rank() == 0 && self.last_save.elapsed() >= interval;
-        self.polls.cast(Ballot {
-            is_time: self.schedule.interval.is_some_and(is_late),
-            is_stopping: self.is_asked_to_stop
-                || self.listener.as_ref().is_some_and(Listener::is_signalled),
-            has_failed: self.comm.background.has_unseen_failure(),
-            places: [(step.number, step.is_epoch_end, self.comm.rank()); 2],
-        });
+        let save = is_due.then(|| self.begin(step, &state(), false)).transpose()?;
+        // Not before, so that a save which could not begin is still due at the next step.
+        self.last_step = Some(step.number);
+        self.cast(step);
         Ok(Stepped { stop: false, save })
     }
 
     /// Begins a save, whatever the schedule says.
     pub fn save(&mut self, step: impl Into<Step>, state: &State<'_>) -> Result<PendingSave> {
-        self.begin(step.into(), state, false)
+        let step = self.with_metric(step.into());
+        self.begin(step, state, false)
     }
 
     /// Waits until the latest save has let go of its [deferred](crate::Buffer::deferred) tensors.
@@ -199,21 +208,55 @@ impl<'a> Checkpointer<'a> {
 
     /// Waits for the latest save, and returns its failure. Dropping the checkpointer waits too, but
     /// can only leave a failure for the communicator's next save or load, or for the exit.
-    pub fn finish(mut self) -> Result<()> {
-        let vote = self.polls.read();
-        // Ranks that are out of step may have saves in flight that the others never began.
-        vote.and_then(|_| self.comm.background.settle(&self.options))
+    pub fn finish(mut self) -> Result<Finished> {
+        self.polls.read()?;
+        self.comm.background.settle(&self.options)?;
+        self.cast(Step::new(self.last_step.unwrap_or(0)));
+        Ok(Finished { stop: self.polls.read()?.is_stopping })
+    }
+
+    fn with_metric(&mut self, step: Step) -> Step {
+        self.last_metric = step.metric.map(|metric| (step.number, metric)).or(self.last_metric);
+        step.metric(self.last_metric.filter(|it| it.0 == step.number).map(|it| it.1))
+    }
+
+    fn cast(&mut self, step: Step) {
+        let is_late = |interval| self.comm.rank() == 0 && self.last_save.elapsed() >= interval;
+        self.polls.cast(Ballot {
+            is_time: self.schedule.interval.is_some_and(is_late),
+            is_stopping: self.is_asked_to_stop
+                || self.listener.as_ref().is_some_and(Listener::is_signalled),
+            has_failed: self.comm.background.has_unseen_failure(),
+            places: [(step.number, step.is_epoch_end, self.comm.rank()); 2],
+        });
+    }
+
+    fn stop(&mut self, step: Step, state: &State<'_>) -> Result<Stepped> {
+        // This is the job's last chance, so an earlier save's failure must not stand in its way.
+        if let Err(error) = self.comm.background.settle(&self.options)
+            && self.comm.rank() == 0
+        {
+            shout("warning", error);
+        }
+        let save = self.begin(step, state, true)?;
+        (self.is_asked_to_stop, self.last_step) = (false, Some(step.number));
+        self.listener.iter_mut().for_each(Listener::answer);
+        Ok(Stepped { stop: true, save: Some(save) })
     }
 
     fn load(&mut self, step: Option<u64>, state: &mut State<'_>) -> Result<Resumed> {
         self.comm.background.settle(&self.options)?;
         let call = format!("a resume of {} at step {step:?}", self.name.display());
         let mut team = Team::open(self.comm, &self.options, &call)?;
+        let run = Folder { store: &*self.options.store, path: &self.run };
+        let newest = team.on_first(|| Ok(run.survey()?.iter().filter_map(Entry::order).max()))?;
         let report = resume(&mut team, &self.run, step, state)?
             .map(|report| team.close("resumed", report))
             .transpose()?;
         let step = report.as_ref().and_then(|report| report.step);
-        (self.has_resumed, self.last_step, self.last_save) = (step.is_some(), step, Instant::now());
+        (self.start, self.last_step) = (step.map(|step| Start { step, newest }), step);
+        // A job that goes back takes a new generation, which records where it starts.
+        (self.last_commit, self.last_metric, self.last_save) = (None, None, Instant::now());
         Ok(Resumed { step: step.unwrap_or(0), report })
     }
 
@@ -221,40 +264,18 @@ impl<'a> Checkpointer<'a> {
     fn on_run<T: serde::Serialize + serde::de::DeserializeOwned>(
         &self,
         call: &str,
-        work: impl FnOnce(&Self, Folder<'_>) -> Result<T>,
+        work: impl FnOnce(Folder<'_>) -> Result<T>,
     ) -> Result<T> {
         let run = Folder { store: &*self.options.store, path: &self.run };
-        Team::open(self.comm, &self.options, call)?.on_first(|| work(self, run))
-    }
-
-    fn check_may_save(&self, run: Folder<'_>) -> Result<()> {
-        ensure!(run.summary()?.is_none(), "{} is one checkpoint, not a run", self.name.display());
-        ensure!(
-            self.has_resumed || !run.survey()?.iter().any(Entry::is_checkpoint),
-            "{} has checkpoints that this job did not resume from; resume first, or use another folder",
-            self.name.display()
-        );
-        Ok(())
-    }
-
-    /// Takes the run over, and returns the place in it that comes before this job's first save.
-    fn claim(&self, run: Folder<'_>) -> Result<Commit> {
-        self.check_may_save(run)?;
-        let scored = run
-            .survey()?
-            .into_iter()
-            .filter(|entry| entry.summary().is_some_and(|it| it.commit.metric.is_some()));
-        let recorded = scored
-            .max_by_key(Entry::order)
-            .and_then(|entry| Some(entry.summary()?.commit.higher_is_better));
-        let higher_is_better =
-            self.retention.direction.map(|it| it == Best::Highest).or(recorded).unwrap_or(false);
-        Ok(Commit { run_generation: take_over(run)?, higher_is_better, ..Commit::default() })
+        Team::open(self.comm, &self.options, call)?.on_first(|| work(run))
     }
 
     /// A save that the loop would wait for anyway needs no copy, so `at_once` makes it without one.
     fn begin(&mut self, step: Step, state: &State<'_>, at_once: bool) -> Result<PendingSave> {
-        let last = self.last_commit.map_or_else(|| self.on_run("a first save", Self::claim), Ok)?;
+        let first = || {
+            self.on_run("a first save", |run| claim(run, self.start, step.number, &self.retention))
+        };
+        let last = self.last_commit.map_or_else(first, Ok)?;
         let commit = Commit { sequence: last.sequence + 1, metric: step.metric, ..last };
         self.last_commit = Some(commit);
         let (name, retention) = (step_name(step.number), self.retention.clone());

@@ -2,6 +2,7 @@
 
 mod ballot;
 mod checkpointer;
+mod claim;
 mod listing;
 mod prune;
 mod resume;
@@ -9,7 +10,7 @@ mod retention;
 mod schedule;
 mod signals;
 
-pub use checkpointer::{Checkpointer, Resumed, Stepped};
+pub use checkpointer::{Checkpointer, Finished, Resumed, Stepped};
 pub use listing::Saved;
 pub use prune::{Pruned, prune};
 pub use retention::{Best, Retention};

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use super::Retention;
-use crate::checkpoint::{Entry, Folder, check_owner, not_found, now_ms};
+use crate::checkpoint::{
+    Condition, Entry, Folder, Marker, check_owner, is_whole, not_found, now_ms,
+};
 use crate::team::Team;
 use crate::{Error, Result};
 
@@ -29,7 +31,7 @@ pub fn prune(
 ) -> Result<Pruned> {
     retention.check()?;
     let run = Folder { store: &*team.options.store, path: run };
-    let entries = run.survey()?;
+    let entries = survey(team, run, retention, !dry_run)?;
     let Some(newest) =
         entries.iter().filter(|entry| entry.is_sound()).max_by_key(|entry| entry.order())
     else {
@@ -43,7 +45,7 @@ pub fn prune(
             false => not_found(run),
         });
     };
-    let expired = retention.expired(&entries, newest, now_ms());
+    let expired = retention.expired(&entries, newest, now_ms())?;
     if !dry_run {
         // Its job may have died just before it synced the commit.
         run.at(newest.path.as_path()).sync()?;
@@ -59,12 +61,40 @@ pub(super) fn prune_after(
     retention: &Retention,
 ) -> Result<Pruned> {
     let run = Folder { store: &*team.options.store, path: written }.parent();
-    let entries = run.survey()?;
+    let entries = survey(team, run, retention, true)?;
     let newest = entries.iter().find(|entry| entry.path == written && entry.is_sound());
-    let expired =
-        newest.map(|newest| retention.expired(&entries, newest, now_ms())).unwrap_or_default();
+    let expired = newest
+        .map(|newest| retention.expired(&entries, newest, now_ms()))
+        .transpose()?
+        .unwrap_or_default();
     // Checked after the survey, so that nothing in it is a newer job's.
     remove(team, run, &entries, &expired, |run| check_owner(run, generation).map(|()| true))
+}
+
+/// A mark of damage may have outlived its cause, such as a copy that had not finished. It would
+/// cost the checkpoint its place, so the checkpoint is checked again first.
+fn survey(
+    team: &mut Team<'_>,
+    run: Folder<'_>,
+    retention: &Retention,
+    may_write: bool,
+) -> Result<Vec<Entry>> {
+    let mut entries = run.survey()?;
+    let newest = entries.iter().max_by_key(|entry| entry.order()).map_or(0, |entry| entry.step);
+    for entry in entries
+        .iter_mut()
+        .filter(|entry| entry.step <= newest && !entry.is_link && !retention.keeps_all())
+    {
+        if let Condition::Committed { summary, is_marked: is_marked @ true } = &mut entry.condition
+            && is_whole(team, run.at(&entry.path))?
+        {
+            *is_marked = false;
+            may_write
+                .then(|| run.at(&entry.path).remove(&Marker::Damaged.name(summary.commit.id)))
+                .transpose()?;
+        }
+    }
+    Ok(entries)
 }
 
 /// `may` is asked before each folder is touched.

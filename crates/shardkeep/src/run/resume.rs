@@ -2,15 +2,15 @@
 
 use std::cmp::Reverse;
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::SaveId;
 
-use crate::checkpoint::{Condition, Entry, Folder, Marker, passed_over};
+use crate::checkpoint::{Condition, Entry, Folder, Marker, latest_start, passed_over};
+use crate::error::ensure;
 use crate::load::load;
-use crate::report::some_of;
+use crate::report::{shout, some_of};
 use crate::team::Team;
 use crate::{Error, ErrorKind, Report, Result, State};
 
@@ -23,7 +23,6 @@ struct Candidate {
     path: OsString,
     /// Its save, or why its manifest cannot be read.
     id: Result<SaveId>,
-    note: Option<String>,
 }
 
 /// `None` if the run has no checkpoint. Collective.
@@ -54,17 +53,22 @@ fn try_each(
 ) -> Result<Option<Report>> {
     let (run, is_first) = (Folder { store: &*team.options.store, path: run }, team.rank() == 0);
     let mut damage = Vec::new();
-    for Candidate { step, path, id, note } in team.on_first(|| candidates(run, step))? {
+    let (candidates, notes) = team.on_first(|| candidates(run, step))?;
+    for Candidate { step, path, id } in candidates {
         let folder = run.at(path.as_ref());
-        let marker = id.as_ref().ok().filter(|_| is_first).map(|id| Marker::Damaged.name(*id));
+        let marker = id
+            .as_ref()
+            .ok()
+            .filter(|_| is_first && !run.store.is_link(folder.path))
+            .map(|id| Marker::Damaged.name(*id));
         // A marker only steers retention, so a run that cannot be written to resumes without it.
         match id.and_then(|_| load(team, state, folder.path)) {
             Ok(mut report) => {
                 marker.map(|marker| folder.remove(&marker));
-                report.notes.extend(note);
+                report.notes.extend(notes);
                 if !damage.is_empty() {
                     let note = fallback_note(step, &damage, &report);
-                    is_first.then(|| writeln!(std::io::stderr(), "shardkeep: warning: {note}"));
+                    is_first.then(|| shout("warning", &note));
                     report.notes.insert(0, note);
                 }
                 return Ok(Some(Report { step: report.step.or(Some(step)), ..report }));
@@ -96,50 +100,79 @@ fn fallback_note(step: u64, damage: &[String], report: &Report) -> String {
     note
 }
 
-/// The checkpoints to try, in order.
-fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<Vec<Candidate>> {
-    if run.summary()?.is_some() {
-        return Err(Error::invalid(format!(
-            "{} is one checkpoint, not a run; load it, or name its parent",
-            run.path.display()
-        )));
+/// The checkpoints to try, in order, and notes on the others.
+fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<(Vec<Candidate>, Vec<String>)> {
+    check_is_run(run)?;
+    let all: Vec<_> = run.survey()?.into_iter().filter(Entry::is_checkpoint).collect();
+    let (mut line, unreadable): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.order().is_some());
+    line.sort_by_key(|entry| Reverse(entry.order()));
+    if let Some((generation, start)) = latest_start(run)? {
+        // Once a job that went back has committed, what lay ahead of its start is another history.
+        let has_committed = line.iter().any(|it| it.generation() >= generation)
+            || unreadable.iter().any(|it| it.step > start);
+        let is_abandoned =
+            |entry: &Entry| has_committed && entry.generation() < generation && entry.step > start;
+        let names_one = line.iter().any(|entry| is_abandoned(entry) && Some(entry.step) == step);
+        line.retain(
+            |entry| if names_one { entry.generation() < generation } else { !is_abandoned(entry) },
+        );
     }
-    let (mut entries, unreadable): (Vec<_>, Vec<_>) =
-        run.survey()?.into_iter().filter(Entry::is_checkpoint).partition(|it| it.order().is_some());
-    entries.sort_by_key(|entry| Reverse(entry.order()));
     // Their places in the order are lost, so each goes before the first checkpoint of a lower step.
-    for entry in unreadable {
-        entries.insert(
-            entries.iter().position(|other| other.step <= entry.step).unwrap_or(entries.len()),
+    for &entry in &unreadable {
+        line.insert(
+            line.iter().position(|other| other.step <= entry.step).unwrap_or(line.len()),
             entry,
         );
     }
-    let mut note =
-        entries.first().filter(|_| step.is_none()).and_then(|first| passed_over(&entries, first));
+    let mut notes = Vec::from_iter(
+        line.first()
+            .filter(|it| step.is_none() && it.order().is_some())
+            .and_then(|it| passed_over(&all, it)),
+    );
     if let Some(step) = step {
-        let Some(at) = entries.iter().position(|entry| entry.step == step) else {
-            let steps = some_of(entries.iter().map(|entry| entry.step), ", ");
-            let others =
-                if entries.is_empty() { "none at all".into() } else { format!("steps {steps}") };
+        let Some(at) = line.iter().position(|entry| entry.step == step) else {
+            let others = if all.is_empty() {
+                "none at all".into()
+            } else {
+                format!("steps {}", some_of(all.iter().rev().map(|it| it.step), ", "))
+            };
             return Err(Error::new(
                 ErrorKind::NotFound,
                 format!("{} has no checkpoint of step {step}; it has {others}", run.path.display()),
             ));
         };
-        entries.drain(..at);
-        entries.retain(|entry| entry.step <= step);
+        line.drain(..at);
+    } else if line.first().is_some_and(|first| first.order().is_some()) && !unreadable.is_empty() {
+        notes.push(format!(
+            "the manifests of steps {} cannot be read",
+            some_of(unreadable.iter().map(|it| it.step), ", ")
+        ));
     }
-    let candidate = |Entry { step, path, condition, .. }| match condition {
-        Condition::Committed { summary, .. } => Some(Candidate {
-            step,
-            path: path.into(),
-            id: Ok(summary.commit.id),
-            note: note.take(),
-        }),
-        Condition::Unreadable(error) => {
-            Some(Candidate { step, path: path.into(), id: Err(error), note: note.take() })
-        }
-        Condition::Foreign | Condition::Vacant => None,
+    // A fallback never goes forward.
+    let mut most = u64::MAX;
+    line.retain(|entry| (entry.step <= most).then(|| most = entry.step).is_some());
+    let candidate = |entry: &Entry| {
+        let id = match &entry.condition {
+            Condition::Committed { summary, .. } => Ok(summary.commit.id),
+            Condition::Unreadable(error) => Err(error.clone()),
+            Condition::Foreign | Condition::Vacant => return None,
+        };
+        Some(Candidate { step: entry.step, path: entry.path.clone().into(), id })
     };
-    Ok(entries.into_iter().filter_map(candidate).collect())
+    Ok((line.into_iter().filter_map(candidate).collect(), notes))
+}
+
+/// Refuses paths that would otherwise pass for a new run.
+pub(super) fn check_is_run(run: Folder<'_>) -> Result<()> {
+    let path = run.path.display();
+    ensure!(
+        run.summary()?.is_none(),
+        "{path} is one checkpoint, not a run; load it, or name its parent"
+    );
+    let Err(error) = run.store.list(run.path) else { return Ok(()) };
+    let is_dangling = |it: &Path| run.store.is_link(it) && run.store.list(it).is_err();
+    match error.kind() == std::io::ErrorKind::NotFound && !run.path.ancestors().any(is_dangling) {
+        true => Ok(()),
+        false => Err(Error::io("list", run.path, error)),
+    }
 }

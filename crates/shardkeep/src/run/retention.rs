@@ -74,13 +74,18 @@ impl Retention {
         entries: &'a [Entry],
         newest: &Entry,
         now_ms: u64,
-    ) -> Vec<&'a Entry> {
+    ) -> Result<Vec<&'a Entry>> {
         // Higher steps are left from before a rollback, and must not take the places of this line's.
         let reached = || entries.iter().filter(|entry| entry.step <= newest.step);
         let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
         last.sort_by_key(|entry| Reverse(entry.order()));
         last.truncate(self.last.unwrap_or(0));
         let mut best = ranked(reached(), self.direction.map(|it| it == Best::Highest));
+        let has_other_rules = !Self { best: None, ..self.clone() }.keeps_all();
+        ensure!(
+            self.best.is_none() || has_other_rules || !best.is_empty(),
+            "only the best are to be kept, but no checkpoint has a metric"
+        );
         best.truncate(self.best.unwrap_or(0));
 
         let is_kept = |entry: &Entry| match &entry.condition {
@@ -94,6 +99,8 @@ impl Retention {
             Condition::Unreadable(error) => error.kind() != ErrorKind::Corrupt,
             Condition::Foreign | Condition::Vacant => true,
         };
-        reached().filter(|entry| !self.keeps_all() && !is_kept(entry)).collect()
+        Ok(reached()
+            .filter(|entry| !self.keeps_all() && !entry.is_link && !is_kept(entry))
+            .collect())
     }
 }

@@ -1,34 +1,39 @@
 //! Catching SIGTERM and SIGUSR1 while any checkpointer wants them.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
 const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGUSR1];
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
-static LATEST: AtomicI32 = AtomicI32::new(0);
+/// The process that listens. A forked child inherits the handler, and must still be able to end.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
 static INSTALLED: Mutex<Option<Installed>> = Mutex::new(None);
 
 struct Installed {
     listeners: usize,
     /// The actions to put back.
     previous: [libc::sigaction; 2],
-    /// Whether a listener has acted on a signal.
-    is_answered: bool,
-    count_at_start: u64,
 }
 
 extern "C" fn catch(signal: c_int) {
-    LATEST.store(signal, SeqCst);
-    COUNT.fetch_add(1, SeqCst);
+    if PROCESS.load(SeqCst) == std::process::id() {
+        COUNT.fetch_add(1, SeqCst);
+        return;
+    }
+    // SAFETY: both calls are allowed in a signal handler.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
 }
 
 /// Sets a signal's action, and returns the one before.
 fn replace(signal: c_int, action: &libc::sigaction) -> libc::sigaction {
     let mut previous = *action;
-    // SAFETY: the action is either one that was in force, or `catch`, which only touches atomics.
+    // SAFETY: the action is either one that was in force, or `catch`, which is safe in a signal.
     unsafe { libc::sigaction(signal, action, &mut previous) };
     previous
 }
@@ -41,13 +46,14 @@ pub(super) struct Listener {
 impl Listener {
     pub(super) fn new() -> Self {
         let (mut installed, count) = (INSTALLED.lock(), COUNT.load(SeqCst));
+        PROCESS.store(std::process::id(), SeqCst);
         let install = || {
             // SAFETY: all zeros are a valid action, with an empty mask.
             let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
             (action.sa_sigaction, action.sa_flags) =
                 (catch as extern "C" fn(c_int) as usize, libc::SA_RESTART);
             let previous = SIGNALS.map(|signal| replace(signal, &action));
-            Installed { listeners: 0, previous, is_answered: false, count_at_start: count }
+            Installed { listeners: 0, previous }
         };
         installed.get_or_insert_with(install).listeners += 1;
         Self { answered: count }
@@ -60,28 +66,15 @@ impl Listener {
     /// Says that the signals so far have had their save.
     pub(super) fn answer(&mut self) {
         self.answered = COUNT.load(SeqCst);
-        INSTALLED.lock().iter_mut().for_each(|installed| installed.is_answered = true);
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let last = INSTALLED.lock().take_if(|installed| {
-            installed.listeners -= 1;
-            if installed.listeners == 0 {
-                SIGNALS
-                    .iter()
-                    .zip(&installed.previous)
-                    .for_each(|(&signal, action)| _ = replace(signal, action));
-            }
-            installed.listeners == 0
-        });
-        // A signal that came too late for any step is still a request to end.
-        if last.is_some_and(|it| !it.is_answered && COUNT.load(SeqCst) != it.count_at_start)
-            && !std::thread::panicking()
-        {
-            // SAFETY: raising a signal touches no memory.
-            unsafe { libc::raise(LATEST.load(SeqCst)) };
+        let mut installed = INSTALLED.lock();
+        installed.iter_mut().for_each(|installed| installed.listeners -= 1);
+        if let Some(Installed { previous, .. }) = installed.take_if(|it| it.listeners == 0) {
+            SIGNALS.iter().zip(&previous).for_each(|(&signal, action)| _ = replace(signal, action));
         }
     }
 }

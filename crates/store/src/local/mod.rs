@@ -89,6 +89,10 @@ impl Store for LocalStore {
         fs::remove_dir(folder)
     }
 
+    fn is_link(&self, path: &Path) -> bool {
+        path.is_symlink()
+    }
+
     fn is_memory(&self, folder: &Path) -> bool {
         File::open(or_current(folder)).is_ok_and(|folder| system::is_memory(&folder))
     }

@@ -147,7 +147,7 @@ fn train(arguments: &Arguments, comm: &Communicator, all_reduce: AllReduce<'_>) 
             break;
         }
     }
-    checkpointer.map_or(Ok(()), Checkpointer::finish)?;
+    checkpointer.map(Checkpointer::finish).transpose()?;
     if let Some(path) = &arguments.save {
         say(format!("saved {}", shardkeep::save(comm, &trainer.state(), path)?));
     }

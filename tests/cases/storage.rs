@@ -1,8 +1,11 @@
 //! A checkpoint as a folder among other files.
 
 use std::fs;
+use std::time::Duration;
 
 use shardkeep::{Communicator, Compression, ErrorKind, Options, State};
+use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_tests::trainee::on_store;
 use shardkeep_tests::{assert_says, contents, on_ranks, scratch, shared_error};
 
 use crate::{load_numbered, save_numbered, shardkeep};
@@ -176,4 +179,18 @@ fn data_files_without_their_manifest_are_not_overwritten_unasked() {
         shardkeep(folder.path(), "export a a --overwrite").expect(2).stderr,
         &["would hide"],
     );
+}
+
+#[test]
+fn auto_compresses_for_a_slow_store() {
+    let slow = SimulatedStore::default().with_hook(|operation, _| {
+        std::thread::sleep(Duration::from_millis(if operation == Operation::Write {
+            200
+        } else {
+            0
+        }));
+        Fate::Fine
+    });
+    let report = save_numbered(&on_store(&slow).threads(1), 1, &[4096, 4096], "/a".as_ref());
+    assert!(report.stored_bytes < report.raw_bytes * 3 / 4, "{report:?}");
 }

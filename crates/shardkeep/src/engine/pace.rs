@@ -8,13 +8,25 @@ use rustix::time::{ClockId, clock_gettime};
 /// The share of the cores' time that workers may take. A core that is always busy is late to hand
 /// the store its next write.
 const MOST_BUSY: f64 = 0.45;
+/// Where copying, hashing and writing alone take more than this share, the store is nearly as fast
+/// as memory, and compressing even a part delays it by more than the smaller writes gain.
+const MOST_BUSY_UNCOMPRESSED: f64 = 0.25;
 
 /// Watches how long workers compute and how many wait for the store.
 pub(super) struct Pace {
     started: Instant,
     cores: usize,
-    cpu_nanos: AtomicU64,
+    /// CPU time in all, and the part of it that was compression.
+    nanos: [AtomicU64; 2],
     writes: AtomicUsize,
+}
+
+/// Adds the CPU time that `work` takes on this thread to `nanos`.
+fn timed<T>(nanos: &AtomicU64, work: impl FnOnce() -> T) -> T {
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let (before, result) = (used(), work());
+    nanos.fetch_add(used().saturating_sub(before).as_nanos() as u64, Relaxed);
+    result
 }
 
 impl Pace {
@@ -22,23 +34,24 @@ impl Pace {
         Self {
             started: Instant::now(),
             cores,
-            cpu_nanos: AtomicU64::new(0),
+            nanos: Default::default(),
             writes: AtomicUsize::new(0),
         }
     }
 
-    /// Counts the CPU time that `work` takes on this thread.
     pub(super) fn working<T>(&self, work: impl FnOnce() -> T) -> T {
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let (before, result) = (used(), work());
-        self.cpu_nanos.fetch_add(used().saturating_sub(before).as_nanos() as u64, Relaxed);
-        result
+        timed(&self.nanos[0], work)
     }
 
-    /// Counts `write` as waiting for the store.
+    /// For a part of some `working`.
+    pub(super) fn compressing<T>(&self, work: impl FnOnce() -> T) -> T {
+        timed(&self.nanos[1], work)
+    }
+
+    /// Counts `write` as work, and as waiting for the store.
     pub(super) fn writing<T>(&self, write: impl FnOnce() -> T) -> T {
         self.writes.fetch_add(1, Relaxed);
-        let result = write();
+        let result = self.working(write);
         self.writes.fetch_sub(1, Relaxed);
         result
     }
@@ -47,7 +60,10 @@ impl Pace {
     /// A queue alone proves nothing: its writes may be done, and their threads waiting for a core.
     pub(super) fn has_slack(&self) -> bool {
         let available = self.started.elapsed().as_nanos() as f64 * self.cores as f64;
+        let [all, compression] =
+            self.nanos.each_ref().map(|nanos| nanos.load(Relaxed) as f64 / available);
         self.writes.load(Relaxed) >= 2
-            && (self.cpu_nanos.load(Relaxed) as f64) < MOST_BUSY * available
+            && all < MOST_BUSY
+            && all - compression < MOST_BUSY_UNCOMPRESSED
     }
 }

@@ -82,8 +82,7 @@ pub(crate) fn write(
         share,
         jobs,
         |(buffer, scratch), (file, batch): (Arc<OpenFile>, Vec<Tile>)| {
-            let written =
-                writing.pace.working(|| writing.write_batch(&file, &batch, buffer, scratch));
+            let written = writing.write_batch(&file, &batch, buffer, scratch);
             match Arc::into_inner(file) {
                 Some(file) if written.is_ok() => writing.finish(file).and(written),
                 _ => written,
@@ -132,10 +131,10 @@ impl Writing<'_> {
             .first(raw_len.next_multiple_of(writer.alignment()))
             .map_err(Error::out_of_memory)?;
         if !self.supply.is_memory() {
-            self.fill(batch, buffer, scratch)?;
+            self.pace.working(|| self.fill(batch, buffer, scratch))?;
         }
         let mut encoder = self.encoders.1.recv().expect("both ends are ours");
-        let chunks = self.encode(batch, buffer, &mut encoder, scratch);
+        let chunks = self.pace.working(|| self.encode(batch, buffer, &mut encoder, scratch));
         self.release(encoder);
         let mut chunks = chunks?;
 
@@ -184,7 +183,9 @@ impl Writing<'_> {
             }
             let raw = &mut buffer[end..end + raw_len];
             let (len, encoding) = match self.compresses() {
-                true => encoder.get_or_insert_default().compress(array.dtype, raw),
+                true => self
+                    .pace
+                    .compressing(|| encoder.get_or_insert_default().compress(array.dtype, raw)),
                 false => (raw_len, Encoding::raw(raw)),
             };
             let key = ChunkKey { array: tile.0, start: tile.1.start_in(&array.shape) };

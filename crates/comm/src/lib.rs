@@ -39,11 +39,6 @@ pub trait Transport: Send {
         true
     }
 
-    /// Whether `rank` is known to have ended, with nothing more to arrive from it.
-    fn has_ended(&self, _rank: usize) -> bool {
-        false
-    }
-
     /// Says that some rank has failed, so that shutting down must not wait for the others.
     fn abandon(&mut self) {}
 }

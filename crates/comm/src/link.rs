@@ -228,17 +228,12 @@ impl Link {
     ) -> Result<Vec<u8>> {
         let mut backoff = Backoff::default();
         loop {
-            // Asked before polling, so that the peer's last words are read first.
-            let has_ended = self.hub.lock().transport.has_ended(peer);
             let heard = self.poll();
             // A result that arrived counts, even if a later call has since broken the channel.
             if let Some(part) = self.parts.remove(&(peer, kind, self.round)) {
                 return Ok(part);
             }
             let busy = heard? | serve(self)?;
-            if has_ended {
-                return Err(self.abort(format!("rank {peer} ended without finishing this call")));
-            }
             self.check(peer, since)?;
             self.heartbeat();
             backoff.pause(busy);

@@ -62,10 +62,6 @@ dtypes! {
 
 #[doc(hidden)]
 impl DType {
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|dtype| dtype.name() == name)
-    }
-
     /// The type of a complex number's two parts. Any other type is its own.
     pub fn component(self) -> Self {
         match self {

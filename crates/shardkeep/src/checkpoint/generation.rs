@@ -98,11 +98,11 @@ pub(crate) fn latest_start(run: Folder<'_>) -> Result<Option<(u64, u64)>> {
 }
 
 /// Takes the run's next generation, for a job that continues from `step`. No save of an earlier
-/// generation can commit after this.
-pub(crate) fn take_over(run: Folder<'_>, step: u64) -> Result<u64> {
+/// generation can commit after this. `surveyed` is what the caller has just found in the run.
+pub(crate) fn take_over(run: Folder<'_>, surveyed: &[Entry], step: u64) -> Result<u64> {
     run.make()?;
-    let (known, commits) = (generations(run)?, run.survey()?);
-    let latest = known.iter().copied().chain(commits.iter().map(Entry::generation)).max();
+    let known = generations(run)?;
+    let latest = known.iter().copied().chain(surveyed.iter().map(Entry::generation)).max();
     let mut generation = latest.unwrap_or(0).saturating_add(1);
     while !run.create(&generation_name(generation))? {
         generation = generation

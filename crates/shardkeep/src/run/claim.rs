@@ -54,6 +54,6 @@ pub(super) fn claim(
         .and_then(|entry| Some(entry.summary()?.commit.higher_is_better));
     let higher_is_better =
         retention.direction.map(|it| it == Best::Highest).or(recorded).unwrap_or(false);
-    let run_generation = take_over(run, start.map_or(0, |it| it.step))?;
+    let run_generation = take_over(run, &entries, start.map_or(0, |it| it.step))?;
     Ok(Commit { run_generation, higher_is_better, ..Commit::default() })
 }

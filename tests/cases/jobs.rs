@@ -7,6 +7,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use libc::{SIGKILL, SIGSTOP, SIGTERM, SIGUSR1};
+use shardkeep::Options;
+use shardkeep_tests::bucket::{Access, Server, in_bucket};
 use shardkeep_tests::process::{finish, mpirun};
 use shardkeep_tests::trainee::steps_in;
 use shardkeep_tests::{assert_says, scratch};
@@ -23,12 +25,19 @@ fn numbers<'a>(lines: impl IntoIterator<Item = &'a str>, word: &str) -> Vec<u64>
 
 /// Starts a job, and once all its ranks have given their pids, passes them and the launcher's to
 /// `meddle`. Returns all that the job printed.
-fn meddle_with(size: usize, case: &str, run: &Path, meddle: impl FnOnce(&[u64], u64)) -> String {
+fn meddle_with(
+    size: usize,
+    case: &str,
+    run: &Path,
+    access: Option<&Access>,
+    meddle: impl FnOnce(&[u64], u64),
+) -> String {
     let session = tempfile::tempdir().unwrap();
     let mut command = mpirun(size, JOB);
     command
         .env("TMPDIR", session.path())
         .env("OMPI_MCA_btl_vader_backing_directory", session.path());
+    access.map(|access| access.grant(&mut command));
     let errors = session.path().join("stderr");
     let mut launcher = command
         .arg(case)
@@ -60,14 +69,15 @@ fn signal(pid: u64, signal: i32) {
 }
 
 /// `SHARDKEEP_KILLS` sets the number of jobs; `scripts/soak` runs 200.
-#[test]
-fn a_killed_job_restarts_from_all_that_it_was_told_is_durable() {
+fn kill_and_restart(run: &Path, access: Option<&Access>) {
     let kills = std::env::var("SHARDKEEP_KILLS").map_or(5, |count| count.parse().unwrap());
-    let (folder, mut durable, mut interrupted) = (scratch(), 0, 0);
+    let (options, mut durable, mut interrupted) =
+        (access.map_or_else(Options::new, Access::options), 0, 0);
+    let longest = if access.is_some() { 1_500_000 } else { 400_000 };
     for seed in 0..kills {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let text = meddle_with(rng.usize(2..5), "endless", folder.path(), |pids, _| {
-            std::thread::sleep(Duration::from_micros(rng.u64(..400_000)));
+        let text = meddle_with(rng.usize(2..5), "endless", run, access, |pids, _| {
+            std::thread::sleep(Duration::from_micros(rng.u64(..longest)));
             let count = if rng.bool() { 1 } else { pids.len() };
             rng.choose_multiple(pids, count).into_iter().for_each(|&pid| signal(pid, SIGKILL));
         });
@@ -78,22 +88,30 @@ fn a_killed_job_restarts_from_all_that_it_was_told_is_durable() {
         );
         durable = numbers(text.lines(), "durable").into_iter().max().unwrap_or(resumed);
         if durable > 0 {
-            shardkeep(folder.path(), "verify .").expect(0);
+            let mut command = Command::new(CLI);
+            access.map(|access| access.grant(&mut command));
+            finish(command.arg("verify").arg(run)).expect(0);
         }
-        let steps = std::fs::read_dir(folder.path())
-            .unwrap()
-            .filter_map(|entry| std::fs::read_dir(entry.unwrap().path()).ok());
-        let names = Vec::from_iter(
-            steps.flatten().map(|entry| entry.unwrap().file_name().into_string().unwrap()),
-        );
-        interrupted += usize::from(
-            names.iter().any(|name| name.ends_with(".pending") || name.ends_with(".dropped")),
-        );
+        let list = |folder: &Path| options.store().list(folder).unwrap_or_default();
+        let mut names = list(run).into_iter().flat_map(|step| list(&run.join(step)));
+        interrupted +=
+            usize::from(names.any(|name| name.ends_with(".pending") || name.ends_with(".dropped")));
     }
-    assert!(steps_in(folder.path()).len() <= 3);
+    assert!(options.list(run).unwrap_or_default().len() <= 3);
     println!(
         "{kills} kills, {interrupted} of them inside a save or a removal; the run reached step {durable}"
     );
+}
+
+#[test]
+fn a_killed_job_restarts_from_all_that_it_was_told_is_durable() {
+    kill_and_restart(scratch().path(), None);
+}
+
+#[test]
+fn a_killed_job_restarts_from_a_bucket_too() {
+    let server = Server::start();
+    kill_and_restart(&in_bucket("run"), Some(&server.access()));
 }
 
 #[test]
@@ -115,7 +133,7 @@ fn a_signal_to_one_rank_saves_and_stops_all_at_the_next_step() {
 fn the_launcher_passes_sigusr1_on() {
     let folder = scratch();
     let text =
-        meddle_with(3, "preemptible", folder.path(), |_, launcher| signal(launcher, SIGUSR1));
+        meddle_with(3, "preemptible", folder.path(), None, |_, launcher| signal(launcher, SIGUSR1));
     assert_eq!(numbers(text.lines(), "stopped at"), steps_in(folder.path()).repeat(3));
     assert_eq!(steps_in(folder.path()).len(), 1);
 }
@@ -184,17 +202,51 @@ fn a_stopped_rank_is_named_and_a_dead_one_ends_the_job() {
     }
 }
 
-#[test]
-fn a_rank_needs_its_shard_and_the_budget() {
-    let folder = scratch();
+/// Saves on 4 ranks, and loads on 8. `launch` gives the command for a number of ranks and a case.
+fn assert_within_budget(launch: impl Fn(usize, &str) -> Command) {
     for (size, case) in [(4, "large-save"), (8, "large-load")] {
-        let extra = numbers(
-            finish(mpirun(size, JOB).arg(case).arg(folder.path())).expect(0).stdout.lines(),
-            "extra",
-        );
+        let extra = numbers(finish(&mut launch(size, case)).expect(0).stdout.lines(), "extra");
         println!("{case}: {extra:?} MiB beside the shard");
         assert!(extra.len() == size && extra.iter().all(|&extra| extra <= 64), "{extra:?}");
     }
+}
+
+#[test]
+fn a_rank_needs_its_shard_and_the_budget() {
+    let folder = scratch();
+    assert_within_budget(|size, case| {
+        let mut command = mpirun(size, JOB);
+        command.arg(case).arg(folder.path()).arg("2048");
+        command
+    });
+}
+
+#[test]
+fn a_bucket_needs_no_more() {
+    let server = Server::start();
+    assert_within_budget(|size, case| {
+        let mut command = mpirun(size, JOB);
+        server.access().grant(command.arg(case).arg(in_bucket("a")).arg("1024"));
+        command
+    });
+}
+
+/// Each rank works in a folder of its own, and the path is relative.
+#[test]
+fn nor_does_rank_0_when_it_writes_and_reads_for_all() {
+    let folder = scratch();
+    assert_within_budget(|size, case| {
+        let script =
+            r#"mkdir -p "$OMPI_COMM_WORLD_RANK" && cd "$OMPI_COMM_WORLD_RANK" && exec "$@""#;
+        let mut command = mpirun(size, "sh");
+        command
+            .current_dir(folder.path())
+            .args(["-c", script, "sh", JOB, case, "saved", "1024"])
+            .env("UNSHARED", "1");
+        command
+    });
+    let has_files = |rank: usize| folder.path().join(rank.to_string()).read_dir().unwrap().count();
+    assert_eq!([0, 1, 7].map(has_files), [1, 0, 0]);
 }
 
 #[test]

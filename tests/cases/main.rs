@@ -2,6 +2,9 @@
 
 mod background;
 mod bad_input;
+mod bucket_access;
+mod bucket_faults;
+mod buckets;
 mod checkpointer;
 mod command;
 mod communicators;
@@ -18,13 +21,17 @@ mod resuming;
 mod retention;
 mod scale;
 mod silent_load;
+mod slow_stores;
 mod storage;
+mod stores;
+mod unshared;
 mod values;
 
 use std::path::Path;
 use std::process::Command;
 
 use shardkeep::{Options, Report, Result, State};
+use shardkeep_tests::bucket::Access;
 use shardkeep_tests::process::{Finished, finish};
 use shardkeep_tests::{numbered, on_ranks, rows};
 
@@ -35,6 +42,11 @@ const RANK: &str = env!("CARGO_BIN_EXE_rank");
 /// Runs the command in `folder`.
 fn shardkeep(folder: &Path, line: &str) -> Finished {
     finish(Command::new(CLI).current_dir(folder).args(line.split_whitespace()))
+}
+
+/// The same, with access to a bucket.
+fn shardkeep_with(access: &Access, folder: &Path, line: &str) -> Finished {
+    finish(access.grant(Command::new(CLI).current_dir(folder).args(line.split_whitespace())))
 }
 
 /// Saves one numbered tensor, `weight`, split by rows.

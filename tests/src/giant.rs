@@ -12,7 +12,7 @@ use shardkeep::{Buffer, Communicator, Layout, Mesh, Options, Region, State};
 use shardkeep_format::{
     Catalog, Chunk, ChunkIndex, ChunkKey, Commit, DataFile, Encoding, Manifest,
 };
-use shardkeep_store::{FileReader, FileWriter, Store};
+use shardkeep_store::{FileReader, FileWriter, Files, Medium, Store};
 
 const STAGES: usize = 16;
 const TP: usize = 8;
@@ -217,7 +217,7 @@ macro_rules! unsupported {
     )+};
 }
 
-impl Store for Imaginary {
+impl Files for Imaginary {
     fn open(&self, path: &Path) -> io::Result<Box<dyn FileReader>> {
         let name = path.file_name().unwrap().to_str().unwrap();
         if name == "manifest.pb" {
@@ -230,20 +230,23 @@ impl Store for Imaginary {
         Ok(Box::new(File(entry.size - index.len() as u64, index)))
     }
 
-    fn list(&self, _: &Path) -> io::Result<Vec<String>> {
-        Ok(vec!["manifest.pb".into()])
-    }
-
-    fn is_memory(&self, _: &Path) -> bool {
-        true
+    fn medium(&self, _: &Path) -> Medium {
+        Medium::Memory
     }
 
     unsupported! {
         create(&Path, u64) -> Box<dyn FileWriter>;
-        reopen(&Path) -> Box<dyn FileWriter>;
+    }
+}
+
+impl Store for Imaginary {
+    fn list(&self, _: &Path) -> io::Result<Vec<String>> {
+        Ok(vec!["manifest.pb".into()])
+    }
+
+    unsupported! {
         make_folder(&Path) -> bool;
         sync_folder(&Path) -> ();
-        rename(&Path, &Path) -> ();
         remove(&Path) -> ();
         remove_folder(&Path) -> ();
     }

@@ -1,9 +1,11 @@
 //! What the whole-system tests share: a naive model, random layouts, and ways to start processes.
 
+pub mod bucket;
 pub mod conformance;
 pub mod giant;
 pub mod model;
 pub mod process;
+pub mod proxy;
 pub mod random;
 pub mod scenarios;
 pub mod trainee;

@@ -11,7 +11,8 @@ use crate::arguments::Prune;
 use crate::output::{Output, bytes, counted, table};
 
 pub(crate) fn list(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Output> {
-    let checkpoints = team.vote(team.options.list(run))?;
+    let checkpoints = if team.rank() == 0 { team.options.list(run) } else { Ok(Vec::new()) };
+    let checkpoints = team.vote(checkpoints)?;
     let entry = |saved: &Saved| {
         json!({
             "step": saved.step,

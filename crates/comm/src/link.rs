@@ -36,8 +36,6 @@ pub struct Link {
     renewed: Instant,
     receipt: Arc<()>,
     broken: Option<CommError>,
-    /// The other ranks of this host, once a call has asked for them.
-    pub host_mates: Option<Vec<usize>>,
 }
 
 impl Link {
@@ -62,7 +60,6 @@ impl Link {
             renewed: last_beat,
             receipt,
             broken,
-            host_mates: None,
         }
     }
 

@@ -44,8 +44,9 @@ impl Stored {
     /// Opens `path`, telling its format from its content.
     pub fn open(team: &mut Team<'_>, path: &Path) -> Result<Self> {
         let (store, path) = (team.options.store().clone(), folder_of(path));
-        match team.on_first(|| foreign::find(&*store, path))? {
-            Some(format) => team.vote(format.open(store, path)).map(|it| Self::Foreign(it.into())),
+        let find = || foreign::find(&*store, path)?.map(|it| it.listed(&*store, path)).transpose();
+        match team.on_first(find)? {
+            Some(found) => team.vote(found.open(store, path)).map(|it| Self::Foreign(it.into())),
             None => Checkpoint::open(team, path).map(|it| Self::Checkpoint(it.into())),
         }
     }

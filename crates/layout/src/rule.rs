@@ -267,12 +267,6 @@ impl Rule {
         self.padding.is_empty().then(|| Region::new(offset, lens))
     }
 
-    /// Whether two ranks hold copies of the same boxes.
-    pub fn are_replicas(&self, rank: usize, other: usize) -> bool {
-        let places = self.mesh.locate(rank).zip(self.mesh.locate(other));
-        places.is_some_and(|(a, b)| self.used_axes().all(|axis| a[axis] == b[axis]))
-    }
-
     pub(crate) fn shard(&self, shape: &[usize], rank: usize) -> Shard {
         match self.mesh.locate(rank).filter(|coordinates| self.includes(coordinates)) {
             Some(coordinates) => self.shard_at(shape, &coordinates),

@@ -58,6 +58,7 @@ impl Options {
                 "memory" => options.memory(value.extract()?),
                 "threads" => options.threads(value.extract()?),
                 "direct_io" => options.direct_io(value.extract()?),
+                "shared_folder" => options.shared_folder(value.extract()?),
                 "verify" => options.verify(value.extract()?),
                 "compression" => options.compression(match value.extract()? {
                     "auto" => Compression::Auto,

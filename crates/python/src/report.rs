@@ -1,5 +1,6 @@
 //! What calls return: reports, saves in flight, and a run's checkpoints.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
@@ -9,10 +10,23 @@ use shardkeep::{PendingSave, Result};
 use crate::call;
 use crate::open::Process;
 
+/// A `pathlib.Path` would drop one of a URL's slashes.
+#[derive(IntoPyObject)]
+enum Location {
+    Path(PathBuf),
+    Url(OsString),
+}
+
+impl From<PathBuf> for Location {
+    fn from(path: PathBuf) -> Self {
+        if shardkeep_store::is_url(&path) { Self::Url(path.into()) } else { Self::Path(path) }
+    }
+}
+
 /// The fields of the package's `Report`.
 #[derive(IntoPyObject)]
 pub(crate) struct Report {
-    path: Option<PathBuf>,
+    path: Option<Location>,
     step: Option<u64>,
     raw_bytes: u64,
     stored_bytes: u64,
@@ -29,7 +43,7 @@ pub(crate) struct Report {
 impl From<shardkeep::Report> for Report {
     fn from(report: shardkeep::Report) -> Self {
         Self {
-            path: report.path,
+            path: report.path.map(Location::from),
             step: report.step,
             raw_bytes: report.raw_bytes,
             stored_bytes: report.stored_bytes,
@@ -84,7 +98,7 @@ impl Pending {
 /// The fields of the package's `Saved`.
 #[derive(IntoPyObject)]
 pub(crate) struct Saved {
-    path: PathBuf,
+    path: Location,
     step: u64,
     time: Option<f64>,
     metric: Option<f64>,
@@ -98,7 +112,7 @@ pub(crate) struct Saved {
 #[pyfunction]
 pub(crate) fn ls(py: Python<'_>, run: PathBuf) -> PyResult<Vec<Saved>> {
     let saved = |it: shardkeep::Saved| Saved {
-        path: it.path,
+        path: it.path.into(),
         step: it.step,
         time: it.time.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())),
         metric: it.metric,

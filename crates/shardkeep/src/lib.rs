@@ -32,7 +32,8 @@
 //! # assert_eq!(loaded[0], Ok(1.5));
 //! ```
 //!
-//! The feature `mpi` adds MPI ranks, and `cuda` adds tensors on GPUs and NCCL.
+//! The feature `mpi` adds MPI ranks, `cuda` tensors on GPUs and NCCL, and `s3` paths like
+//! `s3://bucket/key`.
 //!
 //! An error on one rank is the same error on all of them. The functions here use default settings,
 //! and [`Options`] has each of them as a method.
@@ -41,6 +42,7 @@ mod agree;
 mod background;
 mod checkpoint;
 mod communicator;
+mod courier;
 mod engine;
 mod error;
 mod exchange;

@@ -40,7 +40,8 @@ impl Options {
 pub(crate) fn load(team: &mut Team<'_>, state: &mut State<'_>, path: &Path) -> Result<Report> {
     let checkpoint = Checkpoint::open(team, path)?;
     let (reader, name) = (Reader::new(&checkpoint, team), checkpoint.path().display().to_string());
-    let mut report = restore(team, checkpoint.catalog(), &Origin::Files(&reader), &name, state)?;
+    let restored = restore(team, checkpoint.catalog(), &Origin::Files(&reader), &name, state);
+    let mut report = restored.map_err(|error| checkpoint.diagnose(team, error))?;
     report.notes.extend_from_slice(&checkpoint.notes);
     let (path, stored_bytes) =
         (Some(checkpoint.path().to_owned()), checkpoint.manifest.stored_bytes());

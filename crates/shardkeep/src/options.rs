@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardkeep_format::{Catalog, Leaf};
-use shardkeep_store::{LocalStore, Store};
+use shardkeep_store::{AnyStore, LocalStore, Store};
 
 use crate::Result;
 use crate::engine::Nccl;
@@ -61,6 +61,8 @@ pub(crate) struct Shared {
     pub(crate) cast: bool,
     pub(crate) choice: Choice,
     pub(crate) nccl: Nccl,
+    /// Only rank 0 touches the store.
+    pub(crate) through_first: bool,
 }
 
 /// Which of a source's leaves are loaded, and under which names.
@@ -86,7 +88,7 @@ impl Default for Options {
             compression: Compression::Auto,
             verify: None,
             shared: Shared::default(),
-            store: Arc::new(LocalStore::default()),
+            store: Arc::new(AnyStore::default()),
             progress: None,
             placer: None,
             is_quiet: false,
@@ -119,7 +121,16 @@ impl Options {
 
     /// Whether large transfers bypass the page cache, where that is possible. They do by default.
     pub fn direct_io(self, direct_io: bool) -> Self {
-        Self { store: Arc::new(LocalStore { direct_io }), ..self }
+        Self { store: Arc::new(AnyStore::with_local(LocalStore { direct_io })), ..self }
+    }
+
+    /// Whether all ranks see the checkpoint's folder, as they must by default.
+    ///
+    /// Otherwise only rank 0 touches it, and the others stream their shards to it and from it,
+    /// within the memory budget. The checkpoint is the same either way.
+    pub fn shared_folder(mut self, is_shared: bool) -> Self {
+        self.shared.through_first = !is_shared;
+        self
     }
 
     /// Checks everything a second time, against faults in this host's memory or in the store.

@@ -51,7 +51,10 @@ pub(crate) fn describe(path: &Path) -> String {
 
 /// The path from the root, for use after the program may have changed its working folder.
 pub(crate) fn anchored(path: &Path) -> std::path::PathBuf {
-    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+    match shardkeep_store::is_url(path) {
+        true => path.to_owned(),
+        false => std::path::absolute(path).unwrap_or_else(|_| path.to_owned()),
+    }
 }
 
 /// Collective.

@@ -1,13 +1,16 @@
 //! The ranks during one call: votes, and each rank's share of its machine.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use shardkeep_comm::{CommError, Communicator as Channel, Link};
+use shardkeep_store::Files;
 
+use crate::courier::Courier;
 use crate::error::ensure;
 use crate::{Communicator, Error, Options, Report, Result};
 
@@ -22,6 +25,9 @@ pub struct Team<'a> {
     pub(crate) link: MutexGuard<'a, Link>,
     /// The call's settings.
     pub options: &'a Options,
+    /// Where this rank's workers find data files: the store, or rank 0.
+    pub(crate) files: Arc<dyn Files>,
+    pub(crate) courier: Option<Courier>,
     /// The cores that this rank may keep busy.
     pub(crate) cores: usize,
     started: Instant,
@@ -66,6 +72,8 @@ impl<'a> Team<'a> {
         Ok(Self {
             link: channel.lock(timeout)?,
             options,
+            files: options.store.clone(),
+            courier: None,
             cores: 1,
             started,
             phases: Vec::new(),
@@ -127,7 +135,13 @@ impl<'a> Team<'a> {
         combine: impl Fn(T, T) -> T,
         finish: impl FnOnce(Result<T>) -> Result<U>,
     ) -> Result<U> {
-        self.reduce_serving(mine, combine, finish, &mut |_| Ok(false))
+        let mut courier = self.courier.take();
+        let mut pump = |link: &mut Link| courier.as_mut().map_or(Ok(false), |it| it.pump(link));
+        // What the workers left must be on its way before the round can end.
+        pump(&mut self.link).ok();
+        let result = self.reduce_serving(mine, combine, finish, &mut pump);
+        self.courier = courier;
+        result
     }
 
     pub(crate) fn reduce_serving<
@@ -160,21 +174,6 @@ impl<'a> Team<'a> {
             .reduce(merge, serve)
             .map_err(|error| self.aftermath.into_iter().fold(error.into(), Error::and));
         decode(&result?)?
-    }
-
-    /// The other ranks of this host. Collective.
-    pub(crate) fn host_mates(&mut self) -> Result<Vec<usize>> {
-        if let Some(known) = &self.link.host_mates {
-            return Ok(known.clone());
-        }
-        let host = shardkeep_format::checksum(rustix::system::uname().nodename().to_bytes()) as u32;
-        let rank = self.rank();
-        let all = self.collect(Ok(vec![(host, rank)]))?.into_iter();
-        Ok(self
-            .link
-            .host_mates
-            .insert(all.filter(|&it| it.0 == host && it.1 != rank).map(|it| it.1).collect())
-            .clone())
     }
 
     /// Ends a phase, which began where the one before it ended.
@@ -255,9 +254,14 @@ impl Opening {
     }
 }
 
+/// Identifies this host.
+pub(crate) fn host() -> u64 {
+    shardkeep_format::checksum(rustix::system::uname().nodename().to_bytes()) as u64
+}
+
 /// Identifies this host, and the cores that this thread may run on.
 fn place() -> u64 {
-    let mut place = rustix::system::uname().nodename().to_bytes().to_vec();
+    let mut place = host().to_le_bytes().to_vec();
     #[cfg(target_os = "linux")]
     if let Ok(cores) = rustix::thread::sched_getaffinity(None) {
         place.extend((0..rustix::thread::CpuSet::MAX_CPU).map(|core| u8::from(cores.is_set(core))));

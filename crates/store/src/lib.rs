@@ -2,54 +2,40 @@
 //!
 //! A file's bytes are durable once its writer has finished, and its name once its folder is synced.
 
+mod any;
 mod buffer;
+mod claims;
 mod local;
+mod medium;
+mod parallel;
+#[cfg(feature = "s3")]
+mod s3;
 #[cfg(feature = "simulated")]
 pub mod simulated;
 
 use std::fmt::Debug;
-use std::io::Result;
+use std::io::{Error, ErrorKind, Result};
 use std::path::Path;
 
+pub use any::{AnyStore, is_url};
 pub use buffer::AlignedBuffer;
 pub use local::LocalStore;
+pub use medium::Medium;
+pub use parallel::in_parallel;
+#[cfg(feature = "s3")]
+pub use s3::S3Store;
 
-/// Folders of files.
-pub trait Store: Debug + Send + Sync {
-    /// Creates a file that must not exist yet, and that will take about `size_hint` bytes.
+/// Files that are known by name. Ranks other than the first need no more.
+pub trait Files: Debug + Send + Sync {
+    /// What lies behind `path`, which need not exist.
+    fn medium(&self, path: &Path) -> Medium;
+
+    /// Creates a file that must not exist yet, and that will take about `size_hint` bytes. In a
+    /// bucket it appears only when it is finished.
     fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>>;
-
-    /// Opens a file for writing. It must exist, and keeps its content.
-    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>>;
 
     /// Opens a file for reading.
     fn open(&self, path: &Path) -> Result<Box<dyn FileReader>>;
-
-    /// The names in a folder, in no particular order.
-    fn list(&self, folder: &Path) -> Result<Vec<String>>;
-
-    /// Makes a folder and its parents, durably. Returns whether the folder is new.
-    fn make_folder(&self, folder: &Path) -> Result<bool>;
-
-    /// Makes the folder's list of names durable.
-    fn sync_folder(&self, folder: &Path) -> Result<()>;
-
-    /// Atomically gives a file another name in its folder, replacing any file of that name.
-    fn rename(&self, from: &Path, to: &Path) -> Result<()>;
-
-    /// Removes a file.
-    fn remove(&self, path: &Path) -> Result<()>;
-
-    /// Removes a folder, which must be empty.
-    fn remove_folder(&self, folder: &Path) -> Result<()>;
-
-    /// Whether I/O in `folder` only copies memory, so that there is no wait to overlap with work.
-    fn is_memory(&self, folder: &Path) -> bool;
-
-    /// Whether `path` itself is a symbolic link, whatever it leads to.
-    fn is_link(&self, _path: &Path) -> bool {
-        false
-    }
 
     /// All of a file, unless it is longer than `limit`: then its first `limit` bytes.
     fn read(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
@@ -58,6 +44,88 @@ pub trait Store: Debug + Send + Sync {
         file.read_at(0, &mut bytes)?;
         Ok(bytes)
     }
+
+    /// Makes this host ask again whether `path` exists, in case it remembers that it did not.
+    fn refresh(&self, _path: &Path) {}
+}
+
+/// Folders of files.
+///
+/// A **claim** is an empty file that gives its writer the right to replace a **target** beside it.
+/// Of its promotion and its revocation, exactly one succeeds. In a bucket, either passes through a
+/// file with the claim's name and `.outcome`, which a kill may leave behind.
+pub trait Store: Files {
+    /// Creates a small file, which must not exist yet.
+    fn put(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let file = self.create(path, 0)?;
+        if bytes.is_empty() { Ok(()) } else { claims::fill(&*file, bytes) }
+    }
+
+    /// The names in a folder, in no particular order.
+    fn list(&self, folder: &Path) -> Result<Vec<String>>;
+
+    /// Removes a file, if it is there.
+    fn remove(&self, path: &Path) -> Result<()>;
+
+    /// Makes a folder and its parents, durably. Returns whether the folder is new.
+    fn make_folder(&self, folder: &Path) -> Result<bool>;
+
+    /// Makes the folder's list of names durable.
+    fn sync_folder(&self, folder: &Path) -> Result<()>;
+
+    /// Removes a folder if it is empty.
+    fn remove_folder(&self, folder: &Path) -> Result<()>;
+
+    /// Whether `path` itself is a symbolic link, whatever it leads to.
+    fn is_link(&self, _path: &Path) -> bool {
+        false
+    }
+
+    /// Atomically makes `bytes` the target, and ends the claim. `NotFound` if it has been revoked.
+    fn promote(&self, claim: &Path, target: &Path, bytes: &[u8]) -> Result<()> {
+        claims::promote(self, claim, target, bytes)
+    }
+
+    /// Ends a claim, and leaves `marker` in its place. Returns false if it had ended already.
+    fn revoke(&self, claim: &Path, _target: &Path, marker: &Path) -> Result<bool> {
+        if_there(self.rename(claim, marker)).map(|renamed| renamed.is_some())
+    }
+
+    /// Removes the target, and leaves `marker` in its place. Returns false, with the target still
+    /// there, if `is_it` refuses its content.
+    fn retire(&self, target: &Path, marker: &Path, is_it: &dyn Fn(&[u8]) -> bool) -> Result<bool> {
+        claims::retire(self, target, marker, is_it)
+    }
+
+    /// On a file system: opens a file for writing. It must exist, and keeps its content.
+    fn reopen(&self, _path: &Path) -> Result<Box<dyn FileWriter>> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// On a file system: atomically gives a file another name in its folder, replacing any there.
+    fn rename(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// In a bucket: writes exactly `size` bytes, which replace any file at `path` when finished.
+    fn replace(&self, _path: &Path, _size: u64) -> Result<Box<dyn FileWriter>> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// In a bucket: discards the unfinished files of a folder whose names pass `is_dead`.
+    fn abort_uploads(&self, _folder: &Path, _is_dead: &dyn Fn(&str) -> bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Whether an error says that there is nothing at a path.
+pub fn is_absent(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// `None` if there is nothing at the call's path.
+pub fn if_there<T>(outcome: Result<T>) -> Result<Option<T>> {
+    outcome.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
 }
 
 /// A file being written, by several threads at once and at places that do not overlap.

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Result};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::{FileReader, FileWriter, Store};
+use crate::{FileReader, FileWriter, Files, Medium, Store, if_there};
 
 /// A call on the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +46,7 @@ type Hook = Arc<dyn Fn(Operation, &Path) -> Fate + Send + Sync>;
 pub struct SimulatedStore {
     shared: Arc<Mutex<Shared>>,
     hook: Option<Hook>,
+    medium: Medium,
 }
 
 #[derive(Default)]
@@ -126,7 +127,7 @@ impl Disk {
     pub fn after_kill(&self) -> SimulatedStore {
         SimulatedStore {
             shared: Arc::new(Mutex::new(Shared { disk: self.clone(), history: None })),
-            hook: None,
+            ..SimulatedStore::default()
         }
     }
 
@@ -163,7 +164,12 @@ impl SimulatedStore {
         &self,
         hook: impl Fn(Operation, &Path) -> Fate + Send + Sync + 'static,
     ) -> Self {
-        Self { shared: self.shared.clone(), hook: Some(Arc::new(hook)) }
+        Self { hook: Some(Arc::new(hook)), ..self.clone() }
+    }
+
+    /// The same files, said to lie on `medium`.
+    pub fn on(&self, medium: Medium) -> Self {
+        Self { medium, ..self.clone() }
     }
 
     /// Its state now.
@@ -220,7 +226,11 @@ impl SimulatedStore {
     }
 }
 
-impl Store for SimulatedStore {
+impl Files for SimulatedStore {
+    fn medium(&self, _: &Path) -> Medium {
+        self.medium
+    }
+
     fn create(&self, path: &Path, _: u64) -> Result<Box<dyn FileWriter>> {
         Ok(self.call(Operation::Create, path, |disk, _| {
             disk.list(parent(path))?;
@@ -233,12 +243,14 @@ impl Store for SimulatedStore {
         })?)
     }
 
-    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
-        Ok(self.call(Operation::Reopen, path, |disk, _| self.handle(disk, path))?)
-    }
-
     fn open(&self, path: &Path) -> Result<Box<dyn FileReader>> {
         Ok(self.call(Operation::Open, path, |disk, _| self.handle(disk, path))?)
+    }
+}
+
+impl Store for SimulatedStore {
+    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
+        Ok(self.call(Operation::Reopen, path, |disk, _| self.handle(disk, path))?)
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<String>> {
@@ -274,7 +286,7 @@ impl Store for SimulatedStore {
 
     fn remove(&self, path: &Path) -> Result<()> {
         self.call(Operation::Remove, path, |disk, _| {
-            disk.file(path).map(|_| disk.change(vec![(path.to_owned(), None)]))
+            if_there(disk.file(path).map(|_| disk.change(vec![(path.to_owned(), None)]))).map(drop)
         })
     }
 
@@ -286,10 +298,6 @@ impl Store for SimulatedStore {
             disk.change(vec![(folder.to_owned(), None)]);
             Ok(())
         })
-    }
-
-    fn is_memory(&self, _: &Path) -> bool {
-        false
     }
 }
 

@@ -20,8 +20,8 @@ fn main() -> Result<()> {
         "full" => full(folder),
         "stopped" => stopped(folder),
         "late-signal" => late_signal(folder),
-        "large-save" => large(folder, true),
-        "large-load" => large(folder, false),
+        "large-save" => large(folder, arguments[2].parse().unwrap(), true),
+        "large-load" => large(folder, arguments[2].parse().unwrap(), false),
         other => panic!("no case {other}"),
     }
 }
@@ -145,8 +145,8 @@ fn late_signal(run: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Saves or loads 2 GiB, and prints the memory that this took beyond the rank's shard.
-fn large(path: &Path, saves: bool) -> Result<()> {
+/// Saves or loads `mib` MiB, and prints the memory that this took beyond the rank's shard.
+fn large(path: &Path, mib: usize, saves: bool) -> Result<()> {
     let peak_mib = || {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         status
@@ -162,12 +162,13 @@ fn large(path: &Path, saves: bool) -> Result<()> {
     };
     let (comm, options) =
         (Communicator::mpi()?, Options::new().memory(64 << 20).compression(Compression::Zstd));
-    let mut trainee = Trainee::new(&comm, 1 << 29);
+    let options = options.shared_folder(std::env::var_os("UNSHARED").is_none());
+    let mut trainee = Trainee::new(&comm, mib << 18);
     match saves {
         true => options.save(&comm, &trainee.at(7), path)?,
         false => options.load(&comm, &mut trainee.state(), path)?,
     };
     assert_eq!(trainee.whole(), 7);
-    println!("extra {}", peak_mib() - 2048 / comm.size());
+    println!("extra {}", peak_mib() - mib / comm.size());
     Ok(())
 }

@@ -18,9 +18,8 @@ type Index = (String, Option<Dims>);
 /// Where an item is: its file's name, and its offset and length there.
 type Place<'a> = (&'a str, u64, u64);
 
-pub(crate) fn read(builder: &mut Builder, folder: &Path) -> Result<()> {
+pub(crate) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Result<()> {
     let path = &folder.join(METADATA);
-    let names = builder.store.list(folder).unwrap_or_default();
     if !names.iter().any(|name| name == METADATA) {
         return Err(match names.iter().any(|name| name.ends_with(METADATA)) {
             true => Error::new(

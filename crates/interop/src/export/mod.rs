@@ -1,22 +1,24 @@
 //! Exporting whole tensors. A format plans its files, and the rest is the same for all.
 
 mod choose;
+mod destination;
 mod files;
 mod nest;
 mod staging;
+mod upload;
+mod windows;
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
 use shardkeep::internal::{Source, Team, checkpoints_in, some_of};
 use shardkeep::{DType, Error, Report, Result};
 use shardkeep_format::{Catalog, printable};
-use shardkeep_store::Store;
+use shardkeep_store::{Medium, Store};
 
 use crate::{dcp, safetensors, torch};
 pub(crate) use choose::Chosen;
+use destination::Destination;
 pub(crate) use files::{Item, OutputFile};
-use staging::Staging;
 pub(crate) use staging::partial_of;
 
 /// A format to write.
@@ -66,33 +68,22 @@ pub fn export(
     });
     let (files, notes) = team.vote(planned)?;
 
-    let (nonce, is_new) = team.on_first(|| {
+    team.on_first(|| {
         if !settings.overwrite {
             crate::check_vacant(store, destination)?;
         }
-        check_unshadowed(store, folder, target, lone_name)?;
-        let is_new = store
-            .make_folder(folder)
-            .map_err(|error| Error::io("create the folder", folder, error))?;
-        Ok((RandomState::new().hash_one(std::process::id()) as u32, is_new))
+        check_unshadowed(store, folder, target, lone_name)
     })?;
-    let staging = Staging {
+    let to = Destination {
         store,
         folder,
-        nonce,
         files: &files,
         folder_format: lone_name.is_none().then_some(target),
     };
-    let outcome = team.on_first(|| staging.start()).and_then(|()| {
-        let filled = staging.fill(team, source);
-        team.vote(filled)?;
-        let crcs = staging.crcs(team)?;
-        team.on_first(|| staging.commit(&crcs))
-    });
-    if outcome.is_err() && team.rank() == 0 {
-        staging.discard(is_new);
+    match store.medium(folder) {
+        Medium::Bucket => upload::upload(team, source, &to)?,
+        _ => staging::stage(team, source, &to)?,
     }
-    outcome?;
     let mut report = Report::default();
     (report.path, report.step, report.notes) = (Some(destination.to_owned()), catalog.step, notes);
     report.raw_bytes = files.iter().flat_map(|file| &file.items).map(Item::bytes).sum();

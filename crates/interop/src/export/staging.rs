@@ -1,33 +1,41 @@
 //! Filling an export's files under temporary names, and publishing them once they are complete.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 
-use shardkeep::internal::{BlockMut, Reader, Scratch, Source, Team, Want, batches};
-use shardkeep::{Error, Region, Result};
-use shardkeep_format::Catalog;
-use shardkeep_layout::{Dims, Grid, window_shape};
-use shardkeep_store::Store;
+use shardkeep::internal::{Reader, Source, Team, batches};
+use shardkeep::{Error, Result};
+use shardkeep_store::is_absent;
 
-use super::{Item, OutputFile, Target};
+use super::Item;
+use super::destination::Destination;
+use super::windows::{Window, copy, windows};
 use crate::foreign::{Stretch, crcs};
-use crate::{dcp, hub, safetensors};
 
 /// The files under their temporary names.
-pub(super) struct Staging<'a> {
-    pub(super) store: &'a dyn Store,
-    pub(super) folder: &'a Path,
-    pub(super) nonce: u32,
-    pub(super) files: &'a [OutputFile],
-    /// `None` if the export is one file, in a folder that is not its own.
-    pub(super) folder_format: Option<Target>,
+struct Staging<'a> {
+    to: &'a Destination<'a>,
+    nonce: u32,
 }
 
-/// A part of a tensor that is read at once, and the shape of its stretches in the file.
-struct Window<'a> {
-    item: &'a Item,
-    region: Region,
-    stretch: Dims,
+/// Collective. The ranks share each file.
+pub(super) fn stage(team: &mut Team<'_>, source: &dyn Source, to: &Destination<'_>) -> Result<()> {
+    let (nonce, is_new) = team.on_first(|| {
+        let made = to.store.make_folder(to.folder);
+        let is_new = made.map_err(|error| Error::io("create the folder", to.folder, error))?;
+        Ok((RandomState::new().hash_one(std::process::id()) as u32, is_new))
+    })?;
+    let staging = Staging { to, nonce };
+    let outcome = team.on_first(|| staging.start()).and_then(|()| {
+        let filled = staging.fill(team, source);
+        team.vote(filled)?;
+        let crcs = staging.crcs(team)?;
+        team.on_first(|| staging.commit(&crcs))
+    });
+    if outcome.is_err() && team.rank() == 0 {
+        staging.discard(is_new);
+    }
+    outcome
 }
 
 /// For one of our temporary names, the file that it was to become and its export's nonce.
@@ -38,70 +46,47 @@ pub(crate) fn partial_of(name: &str) -> Option<(&str, u32)> {
 
 impl Staging<'_> {
     fn temporary(&self, name: &str) -> PathBuf {
-        self.folder.join(format!(".{name}.{:08x}.partial", self.nonce))
-    }
-
-    fn failed(&self, name: &str) -> impl Fn(io::Error) -> Error + use<> {
-        let path = self.folder.join(name);
-        move |error| Error::io("write", &path, error)
+        self.to.folder.join(format!(".{name}.{:08x}.partial", self.nonce))
     }
 
     /// Creates the files, with all but their tensors.
-    pub(super) fn start(&self) -> Result<()> {
-        self.files.iter().try_for_each(|file| {
-            let writer = self.store.create(&self.temporary(&file.name), file.size);
+    fn start(&self) -> Result<()> {
+        self.to.files.iter().try_for_each(|file| {
+            let writer = self.to.store.create(&self.temporary(&file.name), file.size);
             let written = writer.and_then(|writer| {
                 file.frames.iter().try_for_each(|(offset, bytes)| writer.write_at(*offset, bytes))
             });
-            written.map_err(self.failed(&file.name))
+            written.map_err(self.to.failed(&file.name))
         })
     }
 
     /// Writes and syncs this rank's share of each file.
-    pub(super) fn fill(&self, team: &mut Team<'_>, source: &dyn Source) -> Result<()> {
+    fn fill(&self, team: &mut Team<'_>, source: &dyn Source) -> Result<()> {
         let (reader, catalog, limit) =
             (Reader::new(source, team), source.catalog(), team.batch_bytes());
-        let bytes = |window: &Window<'_>| window.region.len() * window.item.dtype.size();
-        for file in self.files {
-            let writer =
-                self.store.reopen(&self.temporary(&file.name)).map_err(self.failed(&file.name))?;
-            let windows = file.items.iter().flat_map(|item| windows(catalog, item, limit));
-            let jobs = batches(windows, limit, bytes).skip(team.rank()).step_by(team.size());
-            let share = file.size / team.size() as u64;
-            team.work(
-                team.workers(),
-                share,
-                jobs,
-                |(buffer, scratch): &mut (Vec<u8>, Scratch), batch| {
-                    buffer.resize(batch.iter().map(bytes).sum(), 0);
-                    let mut rest = &mut buffer[..];
-                    let wants = batch.iter().map(|window| {
-                        let place =
-                            rest.split_off_mut(..bytes(window)).expect("the buffer fits the batch");
-                        Want {
-                            array: window.item.array,
-                            into: BlockMut::dense(window.item.dtype, window.region.clone(), place),
-                        }
-                    });
-                    reader.fill(wants.collect(), scratch)?;
-                    let mut rest = &buffer[..];
-                    for Window { item, region, stretch } in &batch {
-                        let shape = &catalog.arrays[item.array].shape;
-                        for stretch in Grid::new(region, stretch).into_tiles() {
-                            let offset = (stretch.start_in(shape) - item.region.start_in(shape))
-                                * item.dtype.size();
-                            let bytes = rest
-                                .split_off(..stretch.len() * item.dtype.size())
-                                .expect("stretches fill their window");
-                            writer
-                                .write_at(item.offset + offset as u64, bytes)
-                                .map_err(self.failed(&file.name))?;
-                        }
-                    }
-                    Ok(buffer.len() as u64)
-                },
-            )?;
-            writer.finish(file.size).map_err(self.failed(&file.name))?;
+        for file in self.to.files {
+            let (path, failed) = (self.temporary(&file.name), self.to.failed(&file.name));
+            self.to.store.refresh(&path);
+            let writer = self.to.store.reopen(&path).map_err(|error| {
+                match is_absent(&error) && team.rank() > 0 {
+                    true => failed(error)
+                        .and("the ranks do not share the folder; run the export as one process"),
+                    false => failed(error),
+                }
+            })?;
+            let windows =
+                file.items.iter().flat_map(|item| windows(catalog, item, limit, usize::MAX));
+            let jobs =
+                batches(windows, limit, Window::bytes).skip(team.rank()).step_by(team.size());
+            let write =
+                |_: &Item, offset, bytes: &[u8]| writer.write_at(offset, bytes).map_err(&failed);
+            team.work(team.workers(), file.size / team.size() as u64, jobs, |buffers, batch| {
+                copy((&reader, catalog), &batch, buffers, write)
+            })?;
+            // Rank 0 syncs a file that has CRCs once they are in it, which covers only its own writes.
+            let is_complete =
+                team.rank() > 0 || file.items.iter().all(|it| it.crc_places.is_empty());
+            is_complete.then(|| writer.finish(file.size)).transpose().map_err(failed)?;
         }
         Ok(())
     }
@@ -109,6 +94,7 @@ impl Staging<'_> {
     /// The items that need a CRC, each with the number of its file.
     fn with_crcs(&self) -> impl Iterator<Item = (usize, &Item)> {
         let all = self
+            .to
             .files
             .iter()
             .enumerate()
@@ -117,26 +103,26 @@ impl Staging<'_> {
     }
 
     /// Ranks fill an item in no order, so its CRC is taken from the file afterwards. Collective.
-    pub(super) fn crcs(&self, team: &mut Team<'_>) -> Result<Vec<u32>> {
+    fn crcs(&self, team: &mut Team<'_>) -> Result<Vec<u32>> {
         let stretches = Vec::from_iter(self.with_crcs().map(|(file, item)| Stretch {
             file,
             offset: item.offset,
             len: item.bytes(),
         }));
         crcs(team, &stretches, |file| {
-            let path = self.temporary(&self.files[file].name);
+            let path = self.temporary(&self.to.files[file].name);
             Ok((
-                self.store.open(&path).map_err(|error| Error::io("open", &path, error))?.into(),
+                self.to.store.open(&path).map_err(|error| Error::io("open", &path, error))?.into(),
                 path,
             ))
         })
     }
 
-    pub(super) fn commit(&self, crcs: &[u32]) -> Result<()> {
+    fn commit(&self, crcs: &[u32]) -> Result<()> {
         let all = Vec::from_iter(self.with_crcs().zip(crcs));
         for of_file in all.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let file = &self.files[of_file[0].0.0];
-            let patched = self.store.reopen(&self.temporary(&file.name)).and_then(|writer| {
+            let file = &self.to.files[of_file[0].0.0];
+            let patched = self.to.store.reopen(&self.temporary(&file.name)).and_then(|writer| {
                 for ((_, item), crc) in of_file {
                     item.crc_places
                         .iter()
@@ -144,70 +130,35 @@ impl Staging<'_> {
                 }
                 writer.finish(file.size)
             });
-            patched.map_err(self.failed(&file.name))?;
+            patched.map_err(self.to.failed(&file.name))?;
         }
-        self.publish().map_err(self.failed(&self.files[0].name))
+        self.publish()
     }
 
-    /// An index goes first and comes last, so that it never names a mix of two exports.
-    fn publish(&self) -> io::Result<()> {
-        let (before, path) = (self.store.list(self.folder)?, |name: &str| self.folder.join(name));
-        let (index, suffix, replaced) = match self.folder_format {
-            Some(Target::Dcp) => (dcp::METADATA, dcp::SUFFIX, before.clone()),
-            Some(_) => {
-                let indexed =
-                    hub::read_index(self.store, &path(safetensors::INDEX)).unwrap_or_default();
-                (
-                    safetensors::INDEX,
-                    safetensors::SUFFIX,
-                    indexed.into_values().chain([safetensors::LONE.into()]).collect(),
-                )
-            }
-            None => ("", "", Vec::new()),
-        };
-        if before.iter().any(|name| name == index) {
-            self.store.remove(&path(index))?;
-        }
-        for file in self.files {
-            self.store.rename(&self.temporary(&file.name), &path(&file.name))?;
-        }
-        self.store.sync_folder(self.folder)?;
-        let is_new = |name: &str| self.files.iter().any(|file| file.name == name);
-        let is_abandoned = |name: &str| {
+    fn publish(&self) -> Result<()> {
+        let stale = self.to.make_way(|name| {
             partial_of(name).is_some_and(|(of, nonce)| {
-                nonce != self.nonce && (self.folder_format.is_some() || is_new(of))
+                nonce != self.nonce && (self.to.folder_format.is_some() || self.to.has(of))
             })
-        };
-        let is_replaced =
-            |name: &String| name.ends_with(suffix) && replaced.contains(name) && !is_new(name);
-        let mut stale = before.iter().filter(|name| is_abandoned(name) || is_replaced(name));
-        stale.try_for_each(|name| self.store.remove(&path(name)))
+        })?;
+        for file in self.to.files {
+            let renamed =
+                self.to.store.rename(&self.temporary(&file.name), &self.to.folder.join(&file.name));
+            renamed.map_err(self.to.failed(&file.name))?;
+        }
+        self.to
+            .store
+            .sync_folder(self.to.folder)
+            .map_err(|error| Error::io("sync", self.to.folder, error))?;
+        self.to.remove(&stale)
     }
 
-    pub(super) fn discard(&self, is_new: bool) {
-        for file in self.files {
-            self.store.remove(&self.temporary(&file.name)).ok();
+    fn discard(&self, is_new: bool) {
+        for file in self.to.files {
+            self.to.store.remove(&self.temporary(&file.name)).ok();
         }
         if is_new {
-            self.store.remove_folder(self.folder).ok();
+            self.to.store.remove_folder(self.to.folder).ok();
         }
     }
-}
-
-fn windows<'a>(
-    catalog: &Catalog,
-    item: &'a Item,
-    limit: usize,
-) -> impl Iterator<Item = Window<'a>> + use<'a> {
-    let array = &catalog.arrays[item.array];
-    let window = window_shape(
-        item.region.shape(),
-        &array.tile,
-        limit / item.dtype.size().max(array.dtype.size()),
-    );
-    let mut stretch = window.clone();
-    let last_cut = window.iter().zip(&array.shape).rposition(|(window, len)| window < len);
-    stretch[..last_cut.unwrap_or(0)].fill(1);
-    let regions = Grid::new(&item.region, &window).into_tiles();
-    regions.map(move |region| Window { item, region, stretch: stretch.clone() })
 }

@@ -7,9 +7,10 @@ use crc32fast::Hasher;
 use parking_lot::Mutex;
 use shardkeep::internal::{Team, batches};
 use shardkeep::{Error, Result};
-use shardkeep_store::FileReader;
+use shardkeep_store::{FileReader, is_url};
 
 const SEGMENT_BYTES: u64 = 16 << 20;
+/// What stays in a core's cache. A bucket is asked for more at a time.
 const READ_BYTES: u64 = 512 << 10;
 
 /// Bytes of a numbered file.
@@ -41,11 +42,13 @@ pub(crate) fn crcs(
         Mutex::new(Vec::new()),
         stretches.iter().map(|it| it.len).sum::<u64>() / team.size() as u64,
     );
+    let request_bytes = 2 * team.batch_bytes() as u64;
     let worked = team.work(team.workers(), share, jobs, |buffer: &mut Vec<u8>, batch| {
         batch.into_iter().try_fold(0, |done, (number, Stretch { file, offset, len })| {
             let ((file, path), mut hasher) = (open(file)?, Hasher::new());
-            for at in (0..len).step_by(READ_BYTES as usize) {
-                buffer.resize(READ_BYTES.min(len - at) as usize, 0);
+            let step = if is_url(&path) { request_bytes } else { READ_BYTES };
+            for at in (0..len).step_by(step as usize) {
+                buffer.resize(step.min(len - at) as usize, 0);
                 file.read_at(offset + at, buffer)
                     .map_err(|error| Error::io("read", &path, error))?;
                 hasher.update(buffer);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use shardkeep::internal::{MANIFEST, checkpoints_in, some_of};
 use shardkeep::{Error, ErrorKind, Result};
 use shardkeep_format::printable;
-use shardkeep_store::{FileReader, Store};
+use shardkeep_store::{FileReader, Store, if_there, is_absent};
 
 use super::{Builder, Foreign};
 use crate::{dcp, hub, zero};
@@ -30,16 +30,48 @@ pub(crate) enum Format {
     Zero(OsString),
 }
 
+/// A format, with the names in the folders that reading it involves. One rank lists them for all.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Found {
+    format: Format,
+    /// In what the user named, if that is a folder.
+    named: Vec<String>,
+    /// In the format's folder, if it has one.
+    own: Vec<String>,
+}
+
 impl Format {
-    /// `path` is what the user named.
-    pub(crate) fn open(&self, store: Arc<dyn Store>, path: &Path) -> Result<Foreign> {
-        let mut builder = Builder::new(store, path);
-        let format = match self {
-            Self::File(file) => hub::read(&mut builder, file.as_ref())?,
-            Self::Dcp(folder) => dcp::read(&mut builder, folder.as_ref()).map(|()| "dcp")?,
-            Self::Zero(folder) => zero::read(&mut builder, folder.as_ref()).map(|()| "zero")?,
+    pub(crate) fn listed(self, store: &dyn Store, path: &Path) -> Result<Found> {
+        let list = |folder: &Path| {
+            if_there(store.list(folder)).map_err(|error| Error::io("list", folder, error))
         };
-        for name in builder.store.list(path).unwrap_or_default() {
+        let own = match &self {
+            Self::File(_) => Vec::new(),
+            Self::Dcp(folder) | Self::Zero(folder) => list(folder.as_ref())?.ok_or_else(|| {
+                Error::damaged(
+                    path,
+                    format!("its file `latest` names {}, which is missing", folder.display()),
+                )
+            })?,
+        };
+        Ok(Found { format: self, named: list(path)?.unwrap_or_default(), own })
+    }
+}
+
+impl Found {
+    /// `path` is what the user named.
+    pub(crate) fn open(self, store: Arc<dyn Store>, path: &Path) -> Result<Foreign> {
+        let mut builder = Builder::new(store, path);
+        let format = match &self.format {
+            Format::File(file) => hub::read(&mut builder, file.as_ref())?,
+            Format::Dcp(folder) => {
+                dcp::read(&mut builder, folder.as_ref(), &self.own).map(|()| "dcp")?
+            }
+            Format::Zero(folder) => {
+                zero::read(&mut builder, folder.as_ref(), &self.own).map(|()| "zero")?
+            }
+        };
+        for name in self.named {
             let is_checkpoint = name.ends_with(".safetensors")
                 || TORCH_ENDINGS.iter().any(|end| name.ends_with(end));
             if is_checkpoint && !name.starts_with('.') && !builder.has_opened(&path.join(&name)) {
@@ -69,7 +101,8 @@ pub(crate) fn find(store: &dyn Store, path: &Path) -> Result<Option<Format>> {
             ErrorKind::NotFound,
             format!("{} is a link to a file that is missing", path.display()),
         )),
-        Err(_) => Ok(None),
+        Err(error) if is_absent(&error) => Ok(None),
+        Err(error) => Err(Error::io("list", path, error)),
     }
 }
 

@@ -22,14 +22,7 @@ fn rank_of(name: &str) -> Option<usize> {
     name.split_once("zero_pp_rank_")?.1.split('_').next()?.parse().ok()
 }
 
-pub(super) fn read(builder: &mut Builder, folder: &Path) -> Result<Files> {
-    let names = builder.store.list(folder).map_err(|error| match error.kind() {
-        std::io::ErrorKind::NotFound => Error::damaged(
-            &builder.path,
-            format!("its file `latest` names {}, which is missing", folder.display()),
-        ),
-        _ => Error::io("list", folder, error),
-    })?;
+pub(super) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Result<Files> {
     let unsupported = |why: String| Error::new(ErrorKind::Unsupported, why).about(folder.display());
     let is_split = |name: &&String| {
         name.ends_with("_states.pt")

@@ -22,8 +22,8 @@ const USED: &str = "module param_shapes buffer_names frozen_param_shapes frozen_
 
 type State = Tree<Tensor>;
 
-pub(crate) fn read(builder: &mut Builder, folder: &Path) -> Result<()> {
-    let files = files::read(builder, folder)?;
+pub(crate) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Result<()> {
+    let files = files::read(builder, folder, names)?;
     // They are about DeepSpeed's own classes, but for those on what a job has added.
     builder.notes.values_mut().for_each(|all| {
         all.retain(|it| {

@@ -13,7 +13,8 @@ log = logging.getLogger("shardkeep")
 class Report:
     """What a call did. Times are this rank's, in seconds."""
 
-    path: Path | None
+    # A `str` if it is in a bucket.
+    path: Path | str | None
     step: int | None
     # The tensors that were saved or matched. Replicas and ties count once.
     raw_bytes: int
@@ -40,7 +41,7 @@ class Report:
 class Saved:
     """One checkpoint of a run. What its manifest would tell is `None` if that cannot be read."""
 
-    path: Path
+    path: Path | str
     step: int
     # When it was committed, in seconds since 1970.
     time: float | None

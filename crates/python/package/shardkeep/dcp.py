@@ -50,7 +50,7 @@ class _Storage:
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: AnyPath) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return "://" not in os.fspath(checkpoint_id).removeprefix("s3://")
 
     # DCP does not say which ranks make the call, so they sign their plans.
     def prepare_local_plan(self, plan: Any) -> Any:

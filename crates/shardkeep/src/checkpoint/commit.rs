@@ -1,18 +1,19 @@
 //! The commit protocol: claim the folder, make the data durable, publish the manifest, and sweep.
 //!
-//! A claim is an empty file that later becomes the manifest by a rename. A newer writer renames
-//! older claims away, so a writer that has been superseded has nothing left to rename.
+//! A claim is an empty file that later becomes the manifest. A newer writer revokes older claims, so
+//! a writer that has been superseded has nothing left to promote.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use shardkeep_format::{Catalog, Commit, DataFile, Manifest, SaveId};
+use shardkeep_store::{in_parallel, is_absent};
 
 use super::folder::Folder;
 use super::generation::Lineage;
 use super::names::{MANIFEST, Marker, data_id, data_name, save_id};
+use super::sight::{Patience, unshared};
 use super::survey::{Condition, Entry};
 use super::verify::read_back;
 use crate::engine::{Supply, files_of, write};
@@ -34,6 +35,8 @@ pub fn publish(
     let (id, is_new) =
         team.on_first(|| Claim::take(folder, lineage).map(|claim| (claim.id, claim.is_new)))?;
     let claim = Claim { folder, lineage, id, is_new };
+    claim.check_seen(team)?;
+    team.reach(path);
     team.phase("claim");
 
     let plans = files_of(catalog, team.rank(), team.size());
@@ -46,10 +49,12 @@ pub fn publish(
     }
 
     team.aftermath = Some("the folder holds either the new checkpoint or the earlier one, whole");
-    let mut is_settled = team.rank() != 0;
+    let (mut is_settled, timeout) = (team.rank() != 0, team.options.timeout);
     let committed = team.reduce(files, joined, |files| {
         is_settled = true;
-        files.and_then(|files| claim.commit(catalog, files)).map_err(|error| claim.give_up(error))
+        files
+            .and_then(|files| claim.commit(catalog, files, timeout))
+            .map_err(|error| claim.give_up(error))
     });
     let (stored_bytes, stale): (u64, Vec<String>) =
         committed.map_err(|error| if is_settled { error } else { claim.give_up(error) })?;
@@ -57,8 +62,10 @@ pub fn publish(
     team.aftermath = Some("the new checkpoint is in place, and durable");
 
     // The checkpoint stands whatever happens here, and the next save sweeps what this one leaves.
-    let mine = stale.iter().skip(team.rank()).step_by(team.size());
-    let swept = team.work(team.workers(), 0, mine, |(), name| folder.remove(name).map(|_| 0));
+    let sweepers = if team.options.shared.through_first { 1 } else { team.size() };
+    let mine = stale.iter().skip(team.rank()).step_by(sweepers).filter(|_| team.rank() < sweepers);
+    let mine = Vec::from_iter(mine).into_iter();
+    let swept = team.work(team.workers(), 0, mine, |(), name| folder.remove(name).map(|()| 0));
     let note = swept.err().map(|error| format!("old files remain: {error}"));
     let notes = team.reduce(Ok(note), Option::or, |note| note)?.into_iter().collect();
     team.phase("sweep");
@@ -121,7 +128,7 @@ impl<'a> Claim<'a> {
             let nonce = RandomState::new().hash_one(std::process::id()) as u32;
             let id = SaveId { generation: latest.generation.saturating_add(1), nonce };
             let claim = Self { folder, lineage, id, is_new };
-            if !folder.create(&Marker::Pending.name(id))? {
+            if !folder.create(&Marker::Pending.name(id), &[])? {
                 continue;
             }
             if claim.fence().map_err(|error| claim.give_up(error))? {
@@ -138,7 +145,7 @@ impl<'a> Claim<'a> {
             self.folder.list()?.iter().filter_map(|name| Marker::Pending.id(name)).collect();
         self.lineage.check(self.folder)?;
         for &older in claims.iter().filter(|&&other| other < self.id) {
-            self.folder.rename(&Marker::Pending.name(older), &Marker::Dropped.name(older))?;
+            self.folder.fence_off(older)?;
         }
         // Data files must never outlast a power cut without the claim that explains them.
         self.folder.sync()?;
@@ -146,22 +153,43 @@ impl<'a> Claim<'a> {
         Ok(claims.into_iter().chain(committed(self.folder)?.0).all(|other| other <= self.id))
     }
 
+    /// Refuses the save, before anything is written, unless every rank sees the claim. Collective.
+    fn check_seen(&self, team: &mut Team<'_>) -> Result<()> {
+        if team.size() == 1 || team.options.shared.through_first {
+            return Ok(());
+        }
+        let (Folder { store, path }, rank) = (self.folder, team.rank());
+        let claim = path.join(Marker::Pending.name(self.id));
+        let unseen =
+            match Patience::new(store, path, team.options.timeout).open(store, &claim, None) {
+                Err(error) if is_absent(&error) => Ok(Some(rank)),
+                opened => opened.map(|_| None).map_err(|error| Error::io("open", &claim, error)),
+            };
+        team.reduce(unseen, Option::or, |unseen| {
+            let seen = unseen.and_then(|it| it.map_or(Ok(()), |rank| Err(unshared(rank, &claim))));
+            seen.map_err(|error| self.give_up(error))
+        })
+    }
+
     /// Returns the size of the data, and the files of older saves.
-    fn commit(&self, catalog: &Catalog, mut files: Vec<DataFile>) -> Result<(u64, Vec<String>)> {
+    fn commit(
+        &self,
+        catalog: &Catalog,
+        mut files: Vec<DataFile>,
+        timeout: Duration,
+    ) -> Result<(u64, Vec<String>)> {
         let Folder { store, path } = self.folder;
         let mut names = self.folder.list()?;
         names.sort_unstable();
-        // A listing on a network file system may lag, and opening by name does not.
-        let is_unseen = |file: &&DataFile| {
-            names.binary_search(&file.name).is_err() && store.open(&path.join(&file.name)).is_err()
-        };
-        if let Some(file) = files.iter().find(is_unseen) {
-            let message = format!(
-                "rank 0 cannot see {}; all ranks must share the folder",
-                path.join(&file.name).display()
-            );
-            return Err(Error::new(ErrorKind::Io, message));
-        }
+        // A listing on a network file system may lag more than opening by name does.
+        let unlisted = files.iter().filter(|file| names.binary_search(&file.name).is_err());
+        let patience = Patience::new(store, path, timeout);
+        in_parallel(unlisted.map(|file| path.join(&file.name)).collect(), |file| {
+            patience.open(store, &file, None).map(drop).map_err(|error| match is_absent(&error) {
+                true => unshared(0, &file),
+                false => Error::io("open", &file, error),
+            })
+        })?;
         files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let commit = Commit { id: self.id, ..self.lineage.commit(self.folder, now_ms())? };
         let manifest = Manifest { commit, catalog: catalog.clone(), files };
@@ -169,13 +197,10 @@ impl<'a> Claim<'a> {
 
         // The data files' names must be durable before a manifest that lists them can be.
         self.folder.sync()?;
-        let failed = |error| Error::io("write", &path.join(MANIFEST), error);
-        self.folder.fill(&Marker::Pending.name(self.id), &bytes)?;
-        // It is small, and all else depends on it, so it is always read back.
-        if store.read(&pending, usize::MAX).map_err(failed)? != bytes {
-            return Err(failed(io::Error::other("it reads back wrong")));
-        }
-        store.rename(&pending, &path.join(MANIFEST)).map_err(failed)?;
+        let target = path.join(MANIFEST);
+        store
+            .promote(&pending, &target, &bytes)
+            .map_err(|error| Error::io("write", &target, error))?;
         self.folder.sync()?;
         names.retain(|name| save_id(name).is_some_and(|id| id < self.id));
         Ok((manifest.stored_bytes(), names))
@@ -184,7 +209,7 @@ impl<'a> Claim<'a> {
     /// Removes this save's files, if it is certain that no manifest names them.
     fn give_up(&self, error: Error) -> Error {
         let (folder, dropped) = (self.folder, Marker::Dropped.name(self.id));
-        let error = match folder.rename(&Marker::Pending.name(self.id), &dropped) {
+        let error = match folder.revoke(self.id) {
             Ok(true) => error,
             // The claim has become the manifest, or another writer has dropped it.
             Ok(false) => match folder.summary() {
@@ -193,15 +218,16 @@ impl<'a> Claim<'a> {
                 }
                 _ => return error.and("the new checkpoint is in place, but may not be durable"),
             },
-            Err(_) => return error,
+            Err(_) => {
+                return error
+                    .and("the folder holds either the new checkpoint or the earlier one, whole");
+            }
         };
         let clean = || {
             let names = folder.list()?;
             // A power cut must not bring back the claim, or lose its marker, before the data has gone.
             folder.sync()?;
-            for name in names.iter().filter(|name| data_id(name) == Some(self.id)) {
-                folder.remove(name)?;
-            }
+            folder.remove_all(names.iter().filter(|name| data_id(name) == Some(self.id)))?;
             folder.sync()?;
             folder.remove(&dropped)
         };

@@ -3,10 +3,10 @@
 use std::io;
 use std::path::Path;
 
-use shardkeep_format::{FormatError, MAX_MANIFEST_BYTES, Manifest, Summary};
-use shardkeep_store::Store;
+use shardkeep_format::{FormatError, MAX_MANIFEST_BYTES, Manifest, SaveId, Summary};
+use shardkeep_store::{Store, in_parallel};
 
-use super::names::{MANIFEST, step_of};
+use super::names::{MANIFEST, Marker, data_id, step_of};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy)]
@@ -15,17 +15,9 @@ pub(crate) struct Folder<'a> {
     pub(crate) path: &'a Path,
 }
 
-/// Whether an error says that there is nothing at a path.
-pub(crate) fn is_absent(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
-}
-
 /// `None` if there is nothing at `path`.
 fn if_there<T>(outcome: io::Result<T>, action: &str, path: &Path) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if is_absent(&error) => Ok(None),
-        outcome => outcome.map(Some).map_err(|error| Error::io(action, path, error)),
-    }
+    shardkeep_store::if_there(outcome).map_err(|error| Error::io(action, path, error))
 }
 
 impl<'a> Folder<'a> {
@@ -55,34 +47,42 @@ impl<'a> Folder<'a> {
         Ok(if_there(self.store.list(self.path), "list", self.path)?.unwrap_or_default())
     }
 
-    /// Creates an empty file. Returns false if it exists.
-    pub(crate) fn create(&self, name: &str) -> Result<bool> {
+    /// Creates a small file. Returns false if it exists.
+    pub(crate) fn create(&self, name: &str, bytes: &[u8]) -> Result<bool> {
         let path = self.path.join(name);
-        match self.store.create(&path, 0) {
+        match self.store.put(&path, bytes) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            outcome => outcome.map(|_| true).map_err(|error| Error::io("create", &path, error)),
+            outcome => outcome.map(|()| true).map_err(|error| Error::io("create", &path, error)),
         }
     }
 
-    /// Writes and syncs the content of an empty file, unless the file has gone.
-    pub(crate) fn fill(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn remove(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        let written = self.store.reopen(&path).and_then(|file| {
-            file.write_at(0, bytes).and_then(|()| file.finish(bytes.len() as u64))
-        });
-        if_there(written, "write", &path).map(drop)
+        self.store.remove(&path).map_err(|error| Error::io("remove", &path, error))
     }
 
-    /// Returns whether the file was there.
-    pub(crate) fn remove(&self, name: &str) -> Result<bool> {
-        let path = self.path.join(name);
-        Ok(if_there(self.store.remove(&path), "remove", &path)?.is_some())
+    pub(crate) fn remove_all(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str> + Send>,
+    ) -> Result<()> {
+        in_parallel(names.into_iter().collect(), |name| self.remove(name.as_ref())).map(drop)
     }
 
-    /// Returns whether the file was there.
-    pub(crate) fn rename(&self, from: &str, to: &str) -> Result<bool> {
-        let path = self.path.join(from);
-        Ok(if_there(self.store.rename(&path, &self.path.join(to)), "rename", &path)?.is_some())
+    /// Drops a save's claim. Returns false if it has become the manifest, or was dropped before.
+    pub(crate) fn revoke(&self, id: SaveId) -> Result<bool> {
+        let [claim, marker] =
+            [Marker::Pending, Marker::Dropped].map(|it| self.path.join(it.name(id)));
+        let revoked = self.store.revoke(&claim, &self.path.join(MANIFEST), &marker);
+        revoked.map_err(|error| Error::io("drop", &claim, error))
+    }
+
+    /// Drops another job's claim, and the uploads that it may have left open.
+    pub(crate) fn fence_off(&self, id: SaveId) -> Result<()> {
+        if self.revoke(id)? {
+            // This needs a permission of its own, and only saves money.
+            self.store.abort_uploads(self.path, &|name| data_id(name) == Some(id)).ok();
+        }
+        Ok(())
     }
 
     pub(crate) fn sync(&self) -> Result<()> {
@@ -91,14 +91,12 @@ impl<'a> Folder<'a> {
 
     /// The bytes of the manifest of that name, if there is one.
     pub(crate) fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = self.path.join(name);
-        let Some(file) = if_there(self.store.open(&path), "open", &path)? else { return Ok(None) };
-        if file.size() > MAX_MANIFEST_BYTES as u64 {
-            return Err(Error::damaged(self.path, format!("{name} exceeds the limit of 1 GiB")));
+        match self.read_start(name, MAX_MANIFEST_BYTES + 1)? {
+            Some(bytes) if bytes.len() > MAX_MANIFEST_BYTES => {
+                Err(Error::damaged(self.path, format!("{name} exceeds the limit of 1 GiB")))
+            }
+            bytes => Ok(bytes),
         }
-        let mut bytes = vec![0; file.size() as usize];
-        file.read_at(0, &mut bytes).map_err(|error| Error::io("read", &path, error))?;
-        Ok(Some(bytes))
     }
 
     /// Up to `len` bytes from the start of a file, if it is there.

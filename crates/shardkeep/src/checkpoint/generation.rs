@@ -4,6 +4,7 @@
 //! claim and then looks for a higher generation. So one of the two always sees the other.
 
 use shardkeep_format::{Commit, Manifest};
+use shardkeep_store::in_parallel;
 
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, generation_name, generation_of, step_of};
@@ -66,13 +67,13 @@ impl Lineage {
 /// The highest generation and sequence in a run. It reads only the start of each manifest, since a
 /// run may have thousands; a damaged number can only put the next commit further ahead.
 fn latest_in(run: Folder<'_>) -> Result<(u64, u64)> {
-    let mut latest = (0, 0);
-    for name in run.list()?.iter().filter(|name| step_of(name).is_some()) {
+    let steps = run.list()?.into_iter().filter(|name| step_of(name).is_some());
+    let places = in_parallel(steps.collect(), |name| {
         let start = run.at(&run.path.join(name)).read_start(MANIFEST, 256)?;
         let commit = start.and_then(|start| Manifest::peek_commit(&start)).unwrap_or_default();
-        latest = latest.max((commit.run_generation, commit.sequence));
-    }
-    Ok(latest)
+        Ok((commit.run_generation, commit.sequence))
+    });
+    places.map(|all| all.into_iter().max().unwrap_or_default())
 }
 
 fn generations(run: Folder<'_>) -> Result<Vec<u64>> {
@@ -104,21 +105,20 @@ pub(crate) fn take_over(run: Folder<'_>, surveyed: &[Entry], step: u64) -> Resul
     let known = generations(run)?;
     let latest = known.iter().copied().chain(surveyed.iter().map(Entry::generation)).max();
     let mut generation = latest.unwrap_or(0).saturating_add(1);
-    while !run.create(&generation_name(generation))? {
+    while !run.create(&generation_name(generation), format!("{step}\n").as_bytes())? {
         generation = generation
             .checked_add(1)
             .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
     }
-    run.fill(&generation_name(generation), format!("{step}\n").as_bytes())?;
     run.sync()?;
     let entries = run.survey()?;
     // Checked after the listing, so that none of the listed claims is a newer job's.
     check_owner(run, generation)?;
     for entry in entries.iter().filter(|entry| !entry.is_link) {
         for id in entry.names.iter().filter_map(|name| Marker::Pending.id(name)) {
-            run.at(&entry.path).rename(&Marker::Pending.name(id), &Marker::Dropped.name(id))?;
+            run.at(&entry.path).fence_off(id)?;
         }
     }
-    known.into_iter().try_for_each(|older| run.remove(&generation_name(older)).map(drop))?;
+    run.remove_all(known.into_iter().map(generation_name))?;
     Ok(generation)
 }

@@ -6,6 +6,7 @@ mod folder;
 mod generation;
 mod names;
 mod remove;
+mod sight;
 mod source;
 mod survey;
 mod verify;

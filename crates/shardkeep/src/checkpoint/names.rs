@@ -12,6 +12,8 @@ pub(crate) const BEST: &str = "best";
 pub(crate) enum Marker {
     /// A writer's claim on the folder, which becomes the manifest.
     Pending,
+    /// In a bucket, what decides whether a claim becomes the manifest. It goes after its claim.
+    Outcome,
     /// A claim or a manifest that no longer counts. It stays until the save's data files have gone,
     /// so that data files with no manifest beside them are always a sign of damage.
     Dropped,
@@ -23,6 +25,7 @@ impl Marker {
     fn suffix(self) -> &'static str {
         match self {
             Self::Pending => ".pending",
+            Self::Outcome => ".pending.outcome",
             Self::Dropped => ".dropped",
             Self::Damaged => ".damaged",
         }
@@ -54,7 +57,9 @@ pub(crate) fn data_id(name: &str) -> Option<SaveId> {
 /// The save that a data file or a marker belongs to.
 pub(crate) fn save_id(name: &str) -> Option<SaveId> {
     data_id(name).or_else(|| {
-        [Marker::Pending, Marker::Dropped, Marker::Damaged].into_iter().find_map(|it| it.id(name))
+        [Marker::Pending, Marker::Outcome, Marker::Dropped, Marker::Damaged]
+            .into_iter()
+            .find_map(|it| it.id(name))
     })
 }
 

@@ -5,7 +5,7 @@ use shardkeep_format::{Manifest, SaveId};
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, data_id, save_id};
 use super::survey::{Condition, Entry};
-use crate::Result;
+use crate::{Error, Result};
 
 impl Folder<'_> {
     /// Removes the checkpoint that `entry` saw here. Returns false if another has replaced it.
@@ -13,15 +13,13 @@ impl Folder<'_> {
         let seen = entry.summary().map(|summary| summary.commit.id);
         let newest = || entry.names.iter().filter_map(|name| data_id(name)).max();
         let dropped = Marker::Dropped.name(seen.or_else(newest).unwrap_or_default());
+        let is_it =
+            |bytes: &[u8]| Manifest::summarise(bytes).map_or(true, |it| Some(it.commit.id) == seen);
         // The manifest goes first and at once, so no reader ever sees half a checkpoint.
-        if self.rename(MANIFEST, &dropped)? {
-            let moved = self.read(&dropped)?.and_then(|bytes| Manifest::summarise(&bytes).ok());
-            if moved.is_some_and(|moved| Some(moved.commit.id) != seen) {
-                self.rename(&dropped, MANIFEST)?;
-                return self.sync().map(|()| false);
-            }
-        } else {
-            self.create(&dropped)?;
+        let manifest = self.path.join(MANIFEST);
+        let retired = self.store.retire(&manifest, &self.path.join(&dropped), &is_it);
+        if !retired.map_err(|error| Error::io("remove", &manifest, error))? {
+            return Ok(false);
         }
         self.remove_leftovers(&[&entry.names[..], &[dropped]].concat())?;
         Ok(true)
@@ -43,7 +41,7 @@ impl Folder<'_> {
         for group in [data, markers].iter().filter(|group| !group.is_empty()) {
             // What made these files needless must be durable before their removal is.
             self.sync()?;
-            group.iter().try_for_each(|name| self.remove(name).map(drop))?;
+            self.remove_all(group)?;
         }
         // This fails, as it should, unless the folder is empty.
         self.store.remove_folder(self.path).ok();
@@ -52,11 +50,14 @@ impl Folder<'_> {
 }
 
 fn leftovers<'a>(names: &'a [String], later: &[String], condition: &Condition) -> Vec<&'a String> {
-    let mut live: Vec<SaveId> = later.iter().filter_map(|name| Marker::Pending.id(name)).collect();
-    match condition {
-        Condition::Committed { summary, .. } => live.push(summary.commit.id),
-        Condition::Vacant => {}
+    let claims = Vec::from_iter(later.iter().filter_map(|name| Marker::Pending.id(name)));
+    let committed = match condition {
+        Condition::Committed { summary, .. } => Some(summary.commit.id),
+        Condition::Vacant => None,
         Condition::Unreadable(_) | Condition::Foreign => return Vec::new(),
-    }
-    names.iter().filter(|name| save_id(name).is_some_and(|id| !live.contains(&id))).collect()
+    };
+    let is_needed = |name: &str, id: SaveId| {
+        claims.contains(&id) || Some(id) == committed && Marker::Outcome.id(name).is_none()
+    };
+    names.iter().filter(|name| save_id(name).is_some_and(|id| !is_needed(name, id))).collect()
 }

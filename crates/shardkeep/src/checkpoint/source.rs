@@ -2,18 +2,21 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::io;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use shardkeep_format::{Catalog, Chunk, ChunkIndex, ChunkKey, Manifest};
 use shardkeep_layout::Region;
-use shardkeep_store::{FileReader, Store};
+use shardkeep_store::{FileReader, Files, if_there, is_absent};
 
 use super::find::{manifest_of, newest};
-use super::folder::{Folder, is_absent};
+use super::folder::Folder;
+use super::names::MANIFEST;
+use super::sight::{Patience, unshared};
 use crate::engine::{Extent, Source};
 use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
@@ -28,7 +31,12 @@ pub struct Checkpoint {
     /// What a user should know about how it was found.
     pub notes: Vec<String>,
     folder: PathBuf,
-    store: Arc<dyn Store>,
+    store: Arc<dyn Files>,
+    patience: Patience,
+    /// The first file that this rank did not find.
+    unseen: OnceLock<usize>,
+    /// Held while a file's index is fetched, so that the workers that need it make one request.
+    fetching: [Mutex<()>; 61],
     files_by_rank: HashMap<usize, Vec<usize>>,
     files: Mutex<LruCache<usize, Arc<dyn FileReader>>>,
     indexes: Mutex<Indexes>,
@@ -49,6 +57,7 @@ impl Checkpoint {
             let bytes = manifest_of(Folder { store: &*store, path: &folder })?;
             Ok((folder.into(), notes, bytes))
         })?;
+        team.reach(folder.as_ref());
         let checkpoint = Self::decode(team, folder.into(), &bytes)?;
         team.phase("open");
         Ok(Self { notes, ..checkpoint })
@@ -70,18 +79,52 @@ impl Checkpoint {
         }
         let room = (team.options.memory / 8 / size_of::<Chunk>()) as isize;
         let indexes = Mutex::new(Indexes { cached: LruCache::unbounded(), room });
-        let (store, files) = (team.options.store.clone(), Mutex::new(LruCache::new(OPEN_FILES)));
-        Self { manifest, notes: Vec::new(), folder, store, files_by_rank, files, indexes }
+        let (store, files) = (team.files.clone(), Mutex::new(LruCache::new(OPEN_FILES)));
+        let patience = Patience::new(&*store, &folder, team.options.timeout);
+        let (notes, unseen, fetching) =
+            (Vec::new(), OnceLock::new(), [const { Mutex::new(()) }; _]);
+        Self {
+            manifest,
+            notes,
+            folder,
+            store,
+            patience,
+            unseen,
+            fetching,
+            files_by_rank,
+            files,
+            indexes,
+        }
+    }
+
+    /// Tells a file that is lost from one that only some ranks see. Collective, after `error`.
+    pub(crate) fn diagnose(&self, team: &mut Team<'_>, error: Error) -> Error {
+        if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Superseded) {
+            return error;
+        }
+        let mine = self.unseen.get().map(|&file| (team.rank(), file));
+        let judged = team.reduce(Ok(mine), Option::or, |unseen| {
+            let Some((rank, file)) = unseen? else { return Ok(()) };
+            let file = self.file_path(file);
+            let is_here = self.store.open(&file).is_ok() && self.is_current();
+            if is_here { Err(unshared(rank, &file)) } else { Ok(()) }
+        });
+        judged.err().unwrap_or(error)
     }
 
     pub(super) fn index(&self, number: usize) -> Result<Arc<ChunkIndex>> {
-        if let Some(index) = self.indexes.lock().cached.get(&number) {
-            return Ok(index.clone());
+        let cached = || self.indexes.lock().cached.get(&number).cloned();
+        if let Some(index) = cached() {
+            return Ok(index);
+        }
+        let _fetching = self.fetching[number % self.fetching.len()].lock();
+        if let Some(index) = cached() {
+            return Ok(index);
         }
         let entry = &self.manifest.files[number];
         let (file, mut bytes) = (self.open(number)?, vec![0; entry.index_len]);
         let read = file.read_at(entry.size - entry.index_len as u64, &mut bytes);
-        read.map_err(|error| Error::io("read", &self.file_path(number), error))?;
+        read.map_err(|error| self.unreadable(number, error))?;
         let damaged = |error| Error::damaged(&self.folder, format!("{}: {error}", entry.name));
         let index = Arc::new(ChunkIndex::decode(&bytes, entry).map_err(damaged)?);
 
@@ -95,18 +138,27 @@ impl Checkpoint {
         Ok(index)
     }
 
-    /// A missing file is damage, unless another job has replaced or removed the checkpoint.
-    fn missing(&self, name: &str) -> Error {
-        match (Folder { store: &*self.store, path: &self.folder }).summary() {
-            Ok(summary) if summary.is_none_or(|it| it.commit.id != self.manifest.commit.id) => {
-                let folder = self.folder.display();
-                Error::new(
-                    ErrorKind::Superseded,
-                    format!("{folder} was replaced or removed while it was being read"),
-                )
-            }
-            _ => Error::damaged(&self.folder, format!("{name} is missing")),
+    /// False if another job is known to have replaced or removed the checkpoint.
+    fn is_current(&self) -> bool {
+        let is_other = |start: Vec<u8>| {
+            Manifest::peek_commit(&start).is_some_and(|it| it.id != self.manifest.commit.id)
+        };
+        !if_there(self.store.read(&self.folder.join(MANIFEST), 256))
+            .is_ok_and(|start| start.is_none_or(is_other))
+    }
+
+    /// A missing file is damage, unless the checkpoint has gone with it.
+    fn missing(&self, number: usize) -> Error {
+        self.unseen.get_or_init(|| number);
+        if self.is_current() {
+            return Error::damaged(
+                &self.folder,
+                format!("{} is missing", self.manifest.files[number].name),
+            );
         }
+        let message =
+            format!("{} was replaced or removed while it was being read", self.folder.display());
+        Error::new(ErrorKind::Superseded, message)
     }
 }
 
@@ -148,11 +200,12 @@ impl Source for Checkpoint {
             return Ok(file.clone());
         }
         let (entry, path) = (&self.manifest.files[number], self.file_path(number));
-        let file: Arc<dyn FileReader> = match self.store.open(&path) {
-            Ok(file) => file.into(),
-            Err(error) if is_absent(&error) => return Err(self.missing(&entry.name)),
-            Err(error) => return Err(Error::io("open", &path, error)),
-        };
+        let file: Arc<dyn FileReader> =
+            match self.patience.open(&*self.store, &path, Some(entry.size)) {
+                Ok(file) => file.into(),
+                Err(error) if is_absent(&error) => return Err(self.missing(number)),
+                Err(error) => return Err(Error::io("open", &path, error)),
+            };
         if file.size() != entry.size {
             let what =
                 format!("{} has {} bytes, and should have {}", entry.name, file.size(), entry.size);
@@ -164,5 +217,14 @@ impl Source for Checkpoint {
 
     fn file_path(&self, number: usize) -> PathBuf {
         self.folder.join(&self.manifest.files[number].name)
+    }
+
+    /// Only a local file stays readable when it is removed while open.
+    fn unreadable(&self, number: usize, error: io::Error) -> Error {
+        let is_stale = error.kind() == io::ErrorKind::StaleNetworkFileHandle;
+        match is_absent(&error) || is_stale && !self.is_current() {
+            true => self.missing(number),
+            false => Error::io("read", &self.file_path(number), error),
+        }
     }
 }

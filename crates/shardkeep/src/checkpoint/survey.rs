@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use shardkeep_format::{Manifest, Summary};
+use shardkeep_store::in_parallel;
 
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, data_id, has_unexplained_data, step_of};
@@ -84,7 +85,7 @@ impl Folder<'_> {
             }
             Ok(Entry { step, path, condition, names, is_link })
         };
-        steps.into_iter().map(examine).collect()
+        in_parallel(steps, examine)
     }
 }
 

@@ -52,7 +52,8 @@ pub(super) fn read_back(
     let manifest =
         Manifest { commit: Commit::default(), catalog: catalog.clone(), files: files.to_vec() };
     let written = Checkpoint::new(team, folder.to_owned(), manifest);
-    let evicted = (0..files.len()).try_for_each(|file| written.open(file).map(|file| file.evict()));
+    let evict = |(): &mut (), file| written.open(file).map(|file| file.evict()).map(|()| 0);
+    let evicted = team.work(1, 0, 0..files.len(), evict);
     evicted
         .and_then(|()| check_chunks(team, &written, (team.rank(), team.size()), &|outcome| outcome))
         .map_err(|error| match error.kind() {

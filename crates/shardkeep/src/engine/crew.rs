@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
+use shardkeep_comm::Backoff;
 use shardkeep_cuda::LANE_BYTES;
 
 use crate::team::Team;
@@ -17,6 +18,11 @@ const WAITING_WORKERS: usize = 5;
 const WAITING_READERS: usize = 18;
 
 impl Team<'_> {
+    /// The memory budget.
+    pub fn memory(&self) -> usize {
+        self.options.memory
+    }
+
     /// The bytes that a worker moves at once.
     pub fn batch_bytes(&self) -> usize {
         (1 << (self.options.memory / 64).ilog2()).min(4 << 20)
@@ -26,6 +32,14 @@ impl Team<'_> {
     pub fn workers(&self) -> usize {
         let each = 3 * self.batch_bytes() + (2 << 20);
         self.cores.saturating_add(WAITING_WORKERS).min(self.options.memory / 2 / each)
+    }
+
+    /// The workers for uploads in parts of `part` bytes, which each also hold `batches` batches.
+    pub fn uploaders(&self, part: usize, batches: usize) -> usize {
+        // Rank 0 of a folder that is not shared has the others' uploads too.
+        let memory = self.options.memory / if self.courier.is_some() { 3 } else { 2 };
+        let each = part + batches * self.batch_bytes();
+        self.cores.saturating_add(WAITING_READERS).min(memory / each).max(1)
     }
 
     /// The workers for a load, which need one buffer each, and another to reach a GPU.
@@ -74,16 +88,28 @@ impl Team<'_> {
                     fail(0, Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")));
                 }
             }
-            let (tick, mut seen) = ((self.options.timeout / 16).min(Duration::from_millis(100)), 0);
-            while all_ended.recv_timeout(tick) == Err(RecvTimeoutError::Timeout) {
-                if let Err(error) = self.link.poll() {
-                    fail(usize::MAX, error.into());
+            let tick = (self.options.timeout / 16).min(Duration::from_millis(100));
+            let (mut seen, mut shown, mut backoff) = (0, Instant::now(), Backoff::default());
+            let wait = if self.courier.is_some() { Duration::ZERO } else { tick };
+            while all_ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                let polled = match &mut self.courier {
+                    Some(courier) => courier.pump(&mut self.link),
+                    None => self.link.poll().map(|_| true),
+                };
+                backoff.pause(polled == Ok(true));
+                if let Err(error) = polled
+                    && !stop.swap(true, Relaxed)
+                {
+                    fail(0, error.into());
                 }
                 // A rank whose I/O hangs must fall silent, so that the others give up on it.
                 if std::mem::replace(&mut seen, jobs_done.load(Relaxed)) != seen {
                     self.link.heartbeat();
                 }
-                if let Some(progress) = self.options.progress.as_ref().filter(|_| total > 0) {
+                if let Some(progress) = self.options.progress.as_ref().filter(|_| total > 0)
+                    && shown.elapsed() >= tick
+                {
+                    shown = Instant::now();
                     progress(bytes_done.load(Relaxed), total);
                 }
             }

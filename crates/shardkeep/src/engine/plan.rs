@@ -1,13 +1,14 @@
 //! From a catalog to chunks: those that a rank writes, and those that a reader needs.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::num::NonZero;
 use std::ops::Range;
 use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use shardkeep_format::Catalog;
+use shardkeep_format::{Array, Catalog};
 use shardkeep_layout::{Dims, Distribution, Grid, Region, Spread, Tiling};
 
 use super::{BlockMut, Want};
@@ -17,19 +18,22 @@ const FILE_BYTES: usize = 8 << 30;
 /// Each chunk also counts as this much towards a file or a batch, to bound their number.
 const CHUNK_WEIGHT: usize = 16 << 10;
 
+/// Equal for arrays whose boxes have the same sets of holders.
+pub(super) fn holders_of(array: &Array) -> impl Hash + Eq {
+    match &*array.distribution {
+        Distribution::Rule(rule) => {
+            let pins = Vec::from_iter(rule.cuts.iter().filter(|cut| cut.placement.dim().is_none()));
+            Ok((&rule.mesh, rule.replica_axes(), pins))
+        }
+        Distribution::Table(parts) => Err(parts.first().map(|part| &part.holders)),
+    }
+}
+
 /// Shares the tiles of replicated arrays evenly among their holders.
 pub fn spread_replicas(catalog: &mut Catalog) {
     let mut groups = HashMap::<_, Vec<usize>>::new();
     for (position, array) in catalog.arrays.iter().enumerate() {
-        let holders = match &*array.distribution {
-            Distribution::Rule(rule) => {
-                let pins: Vec<_> =
-                    rule.cuts.iter().filter(|cut| cut.placement.dim().is_none()).collect();
-                Ok((&rule.mesh, rule.replica_axes(), pins))
-            }
-            Distribution::Table(parts) => Err(parts.first().map(|part| &part.holders)),
-        };
-        groups.entry(holders).or_default().push(position);
+        groups.entry(holders_of(array)).or_default().push(position);
     }
     for group in groups.into_values().collect::<Vec<_>>() {
         let sizes: Vec<_> = group.iter().map(|&array| catalog.arrays[array].byte_len()).collect();

@@ -19,6 +19,8 @@ use crate::{Error, Result};
 
 /// Shorter stretches are read whole, without asking whether they are cached.
 const SHORT_SPAN: usize = 64 << 10;
+/// Chunks that are shorter on average are not worth a read each, even from the cache.
+const SHORT_CHUNK: usize = 16 << 10;
 
 /// Stored arrays: a checkpoint, or a foreign file described as one.
 pub trait Source: Sync {
@@ -36,6 +38,11 @@ pub trait Source: Sync {
 
     /// That file's path.
     fn file_path(&self, file: usize) -> std::path::PathBuf;
+
+    /// The error for a file that cannot be read.
+    fn unreadable(&self, file: usize, error: io::Error) -> Error {
+        Error::io("read", &self.file_path(file), error)
+    }
 }
 
 /// Where a tile is stored.
@@ -65,6 +72,8 @@ pub struct Reader<'a> {
     pub(super) source: &'a dyn Source,
     locator: Locator<'a>,
     batch_bytes: usize,
+    /// Stretches that are no further apart are read together.
+    gap_bytes: u64,
     decoded: AtomicU64,
     /// The arrays of which other ranks of this host read the same parts.
     shared: Mutex<HashSet<usize>>,
@@ -83,13 +92,14 @@ impl<'a> Reader<'a> {
             source,
             locator: Locator::new(source.catalog()),
             batch_bytes: team.batch_bytes(),
+            gap_bytes: team.files.medium(source.path()).gap_bytes(),
             decoded: AtomicU64::new(0),
             shared: Mutex::default(),
         }
     }
 
     /// Reads these arrays through the page cache, so that a host fetches them once for all its ranks.
-    pub(crate) fn share(&self, arrays: HashSet<usize>) {
+    pub(super) fn share(&self, arrays: HashSet<usize>) {
         *self.shared.lock() = arrays;
     }
 
@@ -125,13 +135,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Checks that every file and chunk that `wants` need is there, without reading the chunks.
-    pub(crate) fn survey(&self, team: &mut Team<'_>, wants: &mut [Want<'_>]) -> Result<()> {
-        let wants = wants.iter_mut().map(Want::reborrow);
-        let needs = wants.flat_map(|want| self.locator.needs(want));
-        team.work(team.workers(), 0, batches(needs, 256 << 10, |_| 1 << 10), |(), needs| {
+    pub(crate) fn survey(&self, team: &mut Team<'_>, wants: Vec<Want<'_>>) -> Result<()> {
+        let needs = wants.into_iter().flat_map(|want| self.locator.needs(want));
+        // Each new holder gets a batch to itself, so that the workers open their files side by side.
+        let mut holders = HashSet::new();
+        let weighed = needs
+            .map(move |need| (if holders.insert(need.holder) { 256 << 10 } else { 1 << 10 }, need));
+        team.work(team.readers(false), 0, batches(weighed, 256 << 10, |it| it.0), |(), needs| {
             needs
                 .iter()
-                .try_for_each(|it| self.source.locate(it.array, &it.tile, it.holder).map(drop))
+                .try_for_each(|(_, it)| self.source.locate(it.array, &it.tile, it.holder).map(drop))
                 .map(|()| 0)
         })
     }
@@ -175,7 +188,7 @@ impl<'a> Reader<'a> {
                 let next_end = end.max(next.offset + next.len as u64);
                 // Padding may take a batch a little past its limit.
                 let fits = next_end == end || next_end - start <= self.batch_bytes as u64 + 4096;
-                let joins = next.file == file && next.offset <= end && fits;
+                let joins = next.file == file && next.offset <= end + self.gap_bytes && fits;
                 end = if joins { next_end } else { end };
                 joins
             };
@@ -202,9 +215,11 @@ impl<'a> Reader<'a> {
             let shared = self.shared.lock();
             span.iter().any(|(_, need)| shared.contains(&need.array))
         };
+        let is_cached = len > SHORT_SPAN && file.is_cached(start, len);
+        let is_fine = len / span.len() < SHORT_CHUNK;
         let chunks = span.chunk_by_mut(is_same_chunk);
-        if len <= SHORT_SPAN || !file.is_cached(start, len) {
-            let stored = match is_shared {
+        if !is_cached || is_fine {
+            let stored = match is_shared || is_cached {
                 true => scratch
                     .stored
                     .first(len)
@@ -294,7 +309,7 @@ impl<'a> Reader<'a> {
             io::ErrorKind::UnexpectedEof => {
                 Error::damaged(self.source.path(), format!("{} is cut short", self.file_name(file)))
             }
-            _ => Error::io("read", &self.source.file_path(file), error),
+            _ => self.source.unreadable(file, error),
         }
     }
 

@@ -35,13 +35,27 @@ pub(crate) fn transfer(
 ) -> Result<()> {
     let (rank, started) = (team.rank(), Instant::now());
     let mut by_holder = by_holder(catalog, wants, rank);
-    let own = pieces(catalog, by_holder.remove(&rank).unwrap_or_default());
-    let own = Mutex::new(batches(own, MESSAGE_BYTES, |want| bytes(catalog, want)));
+    let own = by_holder.remove(&rank).unwrap_or_default();
+    fabric.relay(team, catalog, holdings, &mut by_holder)?;
+    team.busy += started.elapsed();
+    exchange(team, catalog, holdings, own, by_holder)
+}
+
+/// Fills `own` from this rank's holdings and the rest from the given ranks', through the host.
+/// Collective.
+pub(super) fn exchange(
+    team: &mut Team<'_>,
+    catalog: &Catalog,
+    holdings: &Holdings<'_>,
+    own: Vec<Want<'_>>,
+    mut by_holder: BTreeMap<usize, Vec<Want<'_>>>,
+) -> Result<()> {
+    let (rank, started) = (team.rank(), Instant::now());
+    let own = Mutex::new(batches(pieces(catalog, own), MESSAGE_BYTES, |want| bytes(catalog, want)));
     let copy_own = || {
         let batch = own.lock().next();
         batch.map(|wants| holdings.copy_to(wants))
     };
-    fabric.relay(team, catalog, holdings, &mut by_holder)?;
     // Each rank starts with its successor, so that they do not all ask the same one.
     let later = by_holder.split_off(&rank);
     let mut requests = later.into_iter().chain(by_holder).flat_map(|(holder, wants)| {

@@ -11,7 +11,7 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 use shardkeep_format::{Catalog, Chunk, ChunkIndex, ChunkKey, DataFile, Encoder, Encoding};
 use shardkeep_layout::Region;
-use shardkeep_store::{AlignedBuffer, FileWriter, Store};
+use shardkeep_store::{AlignedBuffer, FileWriter, Files, Medium};
 
 use super::pace::Pace;
 use super::plan::{FilePlan, batches};
@@ -36,7 +36,7 @@ struct OpenFile {
 struct Writing<'a> {
     catalog: &'a Catalog,
     supply: &'a dyn Supply,
-    store: &'a dyn Store,
+    store: &'a dyn Files,
     compression: Compression,
     /// One for each core. Each is made when it first compresses.
     encoders: (Sender<Option<Encoder>>, Receiver<Option<Encoder>>),
@@ -53,18 +53,22 @@ pub(crate) fn write(
     folder: &Path,
     name: impl Fn(usize, usize) -> String + Send,
 ) -> Result<Vec<DataFile>> {
-    let (store, limit) = (&*team.options.store, team.batch_bytes());
-    let is_memory = store.is_memory(folder);
+    let (files, limit) = (team.files.clone(), team.batch_bytes());
+    let (store, medium) = (&*files, files.medium(folder));
+    let is_memory = medium == Medium::Memory;
     let compression = match team.options.compression {
         // Such a write is itself work for a core, so there is no idle time to compress in.
         Compression::Auto if is_memory => Compression::None,
         chosen => chosen,
     };
-    let workers = team.workers().min(if is_memory && supply.is_host_memory() {
-        team.cores
-    } else {
-        usize::MAX
-    });
+    let workers = match (medium, supply.is_host_memory()) {
+        (Medium::Memory, true) => team.workers().min(team.cores),
+        // No data file is so large that its parts are longer.
+        (Medium::Bucket, is_plain) => {
+            team.uploaders(medium.part_bytes(0), if is_plain { 1 } else { 3 })
+        }
+        _ => team.workers(),
+    };
     // A write to memory is a copy, which is fastest from a buffer that is still in the core's cache.
     let limit = if is_memory && supply.is_host_memory() { limit.min(256 << 10) } else { limit };
     let (encoders, pace, finished) =
@@ -105,7 +109,7 @@ impl OpenFile {
         Self { path: folder.join(&name), name, rank: plan.rank, size_hint, writer, end, chunks }
     }
 
-    fn writer(&self, store: &dyn Store) -> Result<&dyn FileWriter> {
+    fn writer(&self, store: &dyn Files) -> Result<&dyn FileWriter> {
         let create = || {
             store.create(&self.path, self.size_hint).map_err(|e| Error::io("create", &self.path, e))
         };

@@ -1,6 +1,7 @@
 //! Deciding where each target's content comes from, and what does not fit. Nothing is written.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::{Catalog, Content, DType, Leaf, PerRank, Reason, Stack, Value, can_cast};
@@ -23,8 +24,8 @@ pub(super) struct Plan<'a> {
     pub(super) values: Vec<(&'a KeyPath, ValueTarget<'a>, ValueSource)>,
     /// What must be compared first, in rounds.
     pub(super) twins: Vec<Vec<Twins<'a>>>,
-    /// The arrays of which another rank of this host wants the same parts.
-    pub(super) shared: HashSet<usize>,
+    /// For each wanted array, a number for the way in which its target is replicated.
+    pub(super) kinds: HashMap<usize, u64>,
 }
 
 pub(super) enum ValueSource {
@@ -117,8 +118,6 @@ pub(super) struct Matcher<'c, 'a> {
     catalog: &'c Catalog,
     settings: &'c Shared,
     rank: usize,
-    /// The other ranks of this host.
-    host_mates: &'c [usize],
     mesh: &'c Mesh,
     plan: Plan<'a>,
     findings: Findings,
@@ -146,14 +145,12 @@ impl<'c, 'a> Matcher<'c, 'a> {
         catalog: &'c Catalog,
         settings: &'c Shared,
         rank: usize,
-        host_mates: &'c [usize],
         mesh: &'c Mesh,
     ) -> Self {
         Self {
             catalog,
             settings,
             rank,
-            host_mates,
             mesh,
             plan: Plan::default(),
             findings: Findings::default(),
@@ -247,13 +244,15 @@ impl<'c, 'a> Matcher<'c, 'a> {
             Content::Tensor(position) => {
                 let array = &self.catalog.arrays[*position];
                 self.check_fit(&target, array.dtype, &array.shape)?;
-                let is_replica = |&other: &usize| match target.layout.kind() {
-                    Kind::Rule(rule) | Kind::Member(rule, _) => rule.are_replicas(self.rank, other),
-                    _ => target.blocks.iter().any(|block| block.region().shape() == target.shape),
+                let kind = match target.layout.kind() {
+                    Kind::Rule(rule) | Kind::Member(rule, _) => {
+                        Ok((rule.mesh.shape(), rule.replica_axes()))
+                    }
+                    _ => Err(target.blocks.iter().any(|it| it.region().shape() == target.shape)),
                 };
                 self.plan
-                    .shared
-                    .extend(self.host_mates.iter().any(is_replica).then_some(*position));
+                    .kinds
+                    .insert(*position, BuildHasherDefault::<DefaultHasher>::new().hash_one(kind));
                 Ok(target.blocks.into_iter().map(|into| Want { array: *position, into }).collect())
             }
             Content::PerRank(saved) if !saved.is_value => {

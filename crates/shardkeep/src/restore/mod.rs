@@ -14,7 +14,7 @@ use shardkeep_format::{Catalog, DType, Leaf, Value, checksum};
 
 pub use names::{chooser, pair, select, unused};
 
-use crate::engine::{BlockMut, Holdings, Reader, SharedFabric, Want, moving, transfer};
+use crate::engine::{BlockMut, Holdings, Pools, Reader, SharedFabric, Want, moving, transfer};
 use crate::report::some_of;
 use crate::state::{Role, State, ValueTarget};
 use crate::team::{Team, encode};
@@ -62,7 +62,6 @@ pub(crate) fn restore(
     state: &mut State<'_>,
 ) -> Result<Report> {
     let untouched = |error: Error| error.and("the state is unchanged");
-    let host_mates = if let Origin::Files(_) = origin { team.host_mates()? } else { Vec::new() };
     let (rank, size, settings) = (team.rank(), team.size(), &team.options.shared);
     let leaves = settings.choice.apply(catalog).map_err(|e| untouched(e.about(source)))?;
     let (adapter, mut adapted, mut ignored) = (state.adapter.clone(), None, Vec::new());
@@ -78,9 +77,9 @@ pub(crate) fn restore(
         None => state.targets(rank, size, team.options.timeout, is_wanted),
     };
     let matched = targets.and_then(|targets| {
-        Matcher::new(catalog, settings, rank, &host_mates, &mesh).run(&leaves, &ignored, targets)
+        Matcher::new(catalog, settings, rank, &mesh).run(&leaves, &ignored, targets)
     });
-    let (mut plan, findings) = match matched {
+    let (plan, findings) = match matched {
         Ok((plan, findings)) => (plan, Ok(findings)),
         Err(error) => (Default::default(), Err(error)),
     };
@@ -88,11 +87,16 @@ pub(crate) fn restore(
     findings.check(&leaves, source, size, settings.lenient).map_err(untouched)?;
     team.phase("plan");
     origin.prepare(team, &plan.wants).map_err(untouched)?;
+    let mut pools = match origin {
+        Origin::Files(reader) => {
+            Pools::form(team, reader, plan.wants, &plan.kinds).map_err(untouched)?
+        }
+        Origin::Ranks(..) => Pools::none(plan.wants),
+    };
 
     let values = fetch_values(team, catalog, origin, &plan.values).and_then(|values| {
         if let Origin::Files(reader) = origin {
-            reader.share(std::mem::take(&mut plan.shared));
-            reader.survey(team, &mut plan.wants)?;
+            reader.survey(team, pools.own())?;
         }
         adapter.iter().try_for_each(|adapter| adapter.check()).map(|()| values)
     });
@@ -103,7 +107,8 @@ pub(crate) fn restore(
     let partly = |error: Error| {
         error.and("the state's tensors may be partly overwritten; its values are unchanged")
     };
-    origin.fetch(team, catalog, plan.wants).map_err(partly)?;
+    origin.fetch(team, catalog, pools.own()).map_err(partly)?;
+    pools.complete(team, catalog).map_err(partly)?;
     team.aftermath = Some("this rank's state has been overwritten");
     let zeroed = moving(|mover| plan.padding.into_iter().try_for_each(|it| mover.zero(it)));
     let mut pairs = plan.values.into_iter().zip(&values);

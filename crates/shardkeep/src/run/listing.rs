@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use shardkeep_store::is_absent;
+
 use crate::checkpoint::{Condition, Entry, Folder, not_found, ranked};
 use crate::{Error, Options, Result};
 
@@ -34,9 +36,9 @@ impl Options {
     /// [`list`](crate::list) with these settings.
     pub fn list(&self, run: impl AsRef<Path>) -> Result<Vec<Saved>> {
         let run = Folder { store: &*self.store, path: run.as_ref() };
-        if run.store.list(run.path).is_err() {
-            run.list()?;
-            return Err(not_found(run));
+        match run.store.list(run.path) {
+            Err(error) if is_absent(&error) => return Err(not_found(run)),
+            listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),
         }
         if run.summary()?.is_some() {
             return Err(Error::invalid(format!(

@@ -74,7 +74,7 @@ fn try_each(
                 return Ok(Some(Report { step: report.step.or(Some(step)), ..report }));
             }
             Err(error) if error.kind() == ErrorKind::Corrupt => {
-                marker.map(|marker| folder.create(&marker).and_then(|_| folder.sync()));
+                marker.map(|marker| folder.create(&marker, &[]).and_then(|_| folder.sync()));
                 damage.push(error.to_string().lines().next().unwrap_or_default().to_owned());
             }
             Err(error) => {
@@ -165,11 +165,13 @@ fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<(Vec<Candidate>, Vec
 /// Refuses paths that would otherwise pass for a new run.
 pub(super) fn check_is_run(run: Folder<'_>) -> Result<()> {
     let path = run.path.display();
-    ensure!(
-        run.summary()?.is_none(),
-        "{path} is one checkpoint, not a run; load it, or name its parent"
-    );
-    let Err(error) = run.store.list(run.path) else { return Ok(()) };
+    let Err(error) = run.store.list(run.path) else {
+        ensure!(
+            run.summary()?.is_none(),
+            "{path} is one checkpoint, not a run; load it, or name its parent"
+        );
+        return Ok(());
+    };
     let is_dangling = |it: &Path| run.store.is_link(it) && run.store.list(it).is_err();
     match error.kind() == std::io::ErrorKind::NotFound && !run.path.ancestors().any(is_dangling) {
         true => Ok(()),

@@ -1,19 +1,24 @@
 //! Reading and writing one local file: direct where that is possible, and buffered otherwise.
 
 use std::fs::{File, OpenOptions};
-use std::io::{ErrorKind, Result};
+use std::io::{Error, ErrorKind, Result};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::system;
-use crate::{AlignedBuffer, FileReader, FileWriter};
+use crate::{AlignedBuffer, FileReader, FileWriter, Medium};
 
 /// Direct I/O on every common device accepts multiples of this.
 const BLOCK: usize = 4096;
 /// Below this, the page cache's batching is worth more than the copy that direct I/O saves.
 const MIN_DIRECT_FILE: u64 = 8 << 20;
 const MIN_DIRECT_READ: usize = 128 << 10;
+
+/// Some file systems accept the flag for direct I/O, and then refuse the transfer.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported)
+}
 
 pub(super) struct Writer {
     file: File,
@@ -22,7 +27,9 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(file: File, path: &Path, size_hint: u64, direct_io: bool) -> Self {
-        let wanted = direct_io && size_hint >= MIN_DIRECT_FILE && !system::is_memory(&file);
+        let wanted = direct_io
+            && size_hint >= MIN_DIRECT_FILE
+            && system::medium(path) != Some(Medium::Memory);
         let open = || system::open_direct(OpenOptions::new().write(true), path, &file);
         let direct = wanted.then(open).flatten();
         if direct.is_some() {
@@ -43,8 +50,7 @@ impl FileWriter for Writer {
             (offset as usize | bytes.len() | bytes.as_ptr().addr()).is_multiple_of(BLOCK);
         if let Some(direct) = self.direct.as_ref().filter(|_| is_aligned) {
             match direct.write_all_at(bytes, offset) {
-                // Some file systems accept the flag, and then refuse the transfer.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                Err(error) if is_refusal(&error) => {}
                 outcome => return outcome,
             }
         }
@@ -117,7 +123,7 @@ impl FileReader for Reader {
         let blocks = buffer.first((lead + len).next_multiple_of(BLOCK))?;
         if len >= MIN_DIRECT_READ {
             match self.read_direct(offset - lead as u64, blocks, lead + len) {
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                Err(error) if is_refusal(&error) => {}
                 outcome => return outcome.map(|()| &blocks[lead..lead + len]),
             }
         }

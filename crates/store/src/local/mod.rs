@@ -8,8 +8,10 @@ use std::io::{Error, ErrorKind, Result};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::{FileReader, FileWriter, Store};
+use crate::{FileReader, FileWriter, Files, Medium, Store, if_there};
 use file::{Reader, Writer};
+
+const NO_FOLDER_SYNC: [i32; 4] = [libc::EINVAL, libc::ENOSYS, libc::ENOTSUP, libc::EBADF];
 
 /// Files on a mounted file system.
 #[derive(Debug, Clone, Copy)]
@@ -24,19 +26,21 @@ impl Default for LocalStore {
     }
 }
 
-impl Store for LocalStore {
-    fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>> {
-        let file = OpenOptions::new().write(true).create_new(true).open(path)?;
-        Ok(Box::new(Writer::new(file, path, size_hint, self.direct_io)))
+impl Files for LocalStore {
+    fn medium(&self, path: &Path) -> Medium {
+        path.ancestors().find_map(|path| system::medium(or_current(path))).unwrap_or_default()
     }
 
-    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
-        Ok(Box::new(Writer::new(OpenOptions::new().write(true).open(path)?, path, 0, false)))
+    fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>> {
+        let file = unless_stale(|| OpenOptions::new().write(true).create_new(true).open(path))?;
+        Ok(Box::new(Writer::new(file, path, size_hint, self.direct_io)))
     }
 
     fn open(&self, path: &Path) -> Result<Box<dyn FileReader>> {
         // Opening a named pipe would wait for its writer for ever.
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let file = unless_stale(|| {
+            OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+        })?;
         let metadata = file.metadata()?;
         if metadata.is_dir() {
             return Err(ErrorKind::IsADirectory.into());
@@ -47,9 +51,21 @@ impl Store for LocalStore {
         Ok(Box::new(Reader::new(file, path, metadata.len(), self.direct_io)))
     }
 
+    fn refresh(&self, path: &Path) {
+        // NFS checks a folder against the server when it is opened, and then forgets missing names.
+        path.ancestors().skip(1).for_each(|folder| drop(fs::read_dir(or_current(folder))));
+    }
+}
+
+impl Store for LocalStore {
+    fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
+        let file = unless_stale(|| OpenOptions::new().write(true).open(path))?;
+        Ok(Box::new(Writer::new(file, path, 0, false)))
+    }
+
     fn list(&self, folder: &Path) -> Result<Vec<String>> {
         let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect()
+        unless_stale(|| fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect())
     }
 
     fn make_folder(&self, folder: &Path) -> Result<bool> {
@@ -70,7 +86,7 @@ impl Store for LocalStore {
     fn sync_folder(&self, folder: &Path) -> Result<()> {
         match File::open(or_current(folder))?.sync_all() {
             // Some network file systems have no such call, and change names synchronously.
-            Err(e) if matches!(e.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+            Err(error) if error.raw_os_error().is_some_and(|it| NO_FOLDER_SYNC.contains(&it)) => {
                 Ok(())
             }
             outcome => outcome,
@@ -82,7 +98,7 @@ impl Store for LocalStore {
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
-        fs::remove_file(path)
+        if_there(fs::remove_file(path)).map(drop)
     }
 
     fn remove_folder(&self, folder: &Path) -> Result<()> {
@@ -92,10 +108,14 @@ impl Store for LocalStore {
     fn is_link(&self, path: &Path) -> bool {
         path.is_symlink()
     }
+}
 
-    fn is_memory(&self, folder: &Path) -> bool {
-        File::open(or_current(folder)).is_ok_and(|folder| system::is_memory(&folder))
-    }
+/// NFS reports a stale handle when another host has replaced a name, and looks it up again next time.
+fn unless_stale<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    let is_stale = |it: &Result<T>| {
+        it.as_ref().is_err_and(|it| it.kind() == ErrorKind::StaleNetworkFileHandle)
+    };
+    (0..3).map(|_| call()).find(|outcome| !is_stale(outcome)).unwrap_or_else(&call)
 }
 
 /// The parent of a relative name is the empty path, which system calls refuse.

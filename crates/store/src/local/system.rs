@@ -1,4 +1,4 @@
-//! System calls that only affect speed. Where one is missing or fails, I/O is plain and buffered.
+//! System calls that only affect speed and patience. Where one is missing or fails, I/O is plain and buffered.
 
 pub(super) use implementation::*;
 
@@ -9,12 +9,21 @@ mod implementation {
     use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
     use std::path::Path;
 
-    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatfs};
+    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, statfs};
 
-    pub fn is_memory(file: &File) -> bool {
-        const TMPFS: u32 = 0x0102_1994;
-        const RAMFS: u32 = 0x8584_58f6;
-        fstatfs(file).is_ok_and(|about| matches!(about.f_type as u32, TMPFS | RAMFS))
+    use crate::Medium;
+
+    /// `None` if there is nothing at `path`.
+    pub fn medium(path: &Path) -> Option<Medium> {
+        Some(match statfs(path).ok()?.f_type as u32 {
+            // tmpfs and ramfs.
+            0x0102_1994 | 0x8584_58f6 => Medium::Memory,
+            // NFS, Lustre, GPFS, BeeGFS and CephFS.
+            0x6969 | 0x0bd0_0bd0 | 0x4750_4653 | 0x1983_0326 | 0x00c3_6400 => Medium::Network,
+            // CIFS, SMB2, PanFS, WekaFS, and all that is mounted through FUSE.
+            0xff53_4d42 | 0xfe53_4d42 | 0xaad7_aaea | 0x1803_1977 | 0x6573_5546 => Medium::Network,
+            _ => Medium::Disk,
+        })
     }
 
     /// A second descriptor for `file`, unless `path` has come to name another file.
@@ -60,8 +69,8 @@ mod implementation {
     use std::fs::{File, OpenOptions};
     use std::path::Path;
 
-    pub fn is_memory(_: &File) -> bool {
-        false
+    pub fn medium(_: &Path) -> Option<crate::Medium> {
+        None
     }
 
     pub fn open_direct(_: &mut OpenOptions, _: &Path, _: &File) -> Option<File> {

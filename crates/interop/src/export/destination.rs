@@ -1,0 +1,61 @@
+//! The folder that an export goes to, and what the export replaces there.
+
+use std::io;
+use std::path::Path;
+
+use shardkeep::{Error, Result};
+use shardkeep_store::{Store, if_there};
+
+use super::{OutputFile, Target};
+use crate::{dcp, hub, safetensors};
+
+pub(super) struct Destination<'a> {
+    pub(super) store: &'a dyn Store,
+    pub(super) folder: &'a Path,
+    /// In the order in which they are to appear. An index is the last.
+    pub(super) files: &'a [OutputFile],
+    /// `None` if the export is one file, in a folder that is not its own.
+    pub(super) folder_format: Option<Target>,
+}
+
+impl Destination<'_> {
+    pub(super) fn failed(&self, name: &str) -> impl Fn(io::Error) -> Error + use<> {
+        let path = self.folder.join(name);
+        move |error| Error::io("write", &path, error)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file.name == name)
+    }
+
+    /// Removes an earlier export's index, so that it never names a mix of two exports. Returns the
+    /// files to remove afterwards: that export's others, and those that pass `is_stale`.
+    pub(super) fn make_way(&self, is_stale: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let listed = if_there(self.store.list(self.folder));
+        let mut names =
+            listed.map_err(|error| Error::io("list", self.folder, error))?.unwrap_or_default();
+        let (index, suffix, replaced) = match self.folder_format {
+            Some(Target::Dcp) => (dcp::METADATA, dcp::SUFFIX, names.clone()),
+            Some(_) => {
+                let indexed = hub::read_index(self.store, &self.folder.join(safetensors::INDEX));
+                let files =
+                    indexed.unwrap_or_default().into_values().chain([safetensors::LONE.into()]);
+                (safetensors::INDEX, safetensors::SUFFIX, files.collect())
+            }
+            None => ("", "", Vec::new()),
+        };
+        if names.iter().any(|name| name == index) {
+            self.remove(&[index.to_owned()])?;
+        }
+        names.retain(|name| {
+            is_stale(name) || name.ends_with(suffix) && replaced.contains(name) && !self.has(name)
+        });
+        Ok(names)
+    }
+
+    pub(super) fn remove(&self, names: &[String]) -> Result<()> {
+        names.iter().map(|name| self.folder.join(name)).try_for_each(|path| {
+            self.store.remove(&path).map_err(|error| Error::io("remove", &path, error))
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! One key of a bucket, and the requests about it that move little.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{Error, ErrorKind, Result};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use http::Method;
+use http::header::IF_MATCH;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::path::Path as Key;
+use object_store::signer::SignedUrlOptions;
+use object_store::{
+    Attribute, Attributes, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutOptions,
+    UpdateVersion,
+};
+
+use super::client::Client;
+use crate::if_there;
+
+/// The time that a download of unknown size is allowed, as bytes.
+const USUAL_BYTES: usize = 16 << 20;
+
+#[derive(Clone)]
+pub(super) struct Object {
+    pub(super) client: Arc<Client>,
+    pub(super) key: Key,
+}
+
+/// What a server says about an object.
+pub(super) struct Head {
+    pub(super) size: u64,
+    pub(super) tag: Option<String>,
+    stamp: Option<Stamp>,
+}
+
+/// What a write expects to find.
+#[derive(Clone, PartialEq)]
+pub(super) enum Condition {
+    Absent,
+    /// The object with this ETag.
+    Tagged(String),
+    Anything,
+}
+
+/// A random mark on an object, by which its writer knows it when a reply has been lost.
+#[derive(PartialEq)]
+pub(super) struct Stamp(String);
+
+impl Stamp {
+    const NAME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("shardkeep-write"));
+
+    pub(super) fn new() -> Self {
+        let now = std::time::SystemTime::now();
+        Self(format!("{:016x}", RandomState::new().hash_one((std::process::id(), now))))
+    }
+
+    pub(super) fn attributes(&self) -> Attributes {
+        Attributes::from_iter([(Self::NAME, self.0.clone())])
+    }
+}
+
+impl Object {
+    pub(super) fn at(&self, key: &str) -> Result<Self> {
+        Ok(Self { client: self.client.clone(), key: Key::parse(key).map_err(Error::other)? })
+    }
+
+    /// What the keys in this folder start with.
+    pub(super) fn prefix(&self) -> String {
+        if self.key.is_root() { String::new() } else { format!("{}/", self.key) }
+    }
+
+    /// The top of a bucket is never an object, and a request for it would be taken for a listing.
+    fn check_is_object(&self) -> Result<()> {
+        if self.key.is_root() { Err(ErrorKind::IsADirectory.into()) } else { Ok(()) }
+    }
+
+    pub(super) fn head(&self) -> Result<Head> {
+        self.check_is_object()?;
+        let options = GetOptions::new().with_head(true);
+        let found = self
+            .client
+            .call(0, async || Ok(self.client.s3.get_opts(&self.key, options.clone()).await?))?;
+        let stamp = found.attributes.get(&Stamp::NAME).map(|it| Stamp(it.to_string()));
+        Ok(Head { size: found.meta.size, tag: found.meta.e_tag, stamp })
+    }
+
+    /// Up to `limit` bytes from its start, and its ETag.
+    pub(super) fn get(&self, limit: usize) -> Result<(Vec<u8>, Option<String>)> {
+        self.check_is_object()?;
+        // An empty object has no range to ask for, so a long one is dropped midway.
+        self.client.call(limit.min(USUAL_BYTES), async || {
+            let found = self.client.s3.get(&self.key).await?;
+            let (tag, mut bytes) = (found.meta.e_tag.clone(), Vec::new());
+            let mut stream = found.into_stream();
+            while bytes.len() < limit
+                && let Some(piece) = stream.try_next().await?
+            {
+                bytes.extend_from_slice(&piece[..piece.len().min(limit - bytes.len())]);
+            }
+            Ok((bytes, tag))
+        })
+    }
+
+    /// The condition that holds now.
+    pub(super) fn condition(&self) -> Result<Condition> {
+        let tagged = |head: Head| head.tag.map_or(Condition::Anything, Condition::Tagged);
+        Ok(if_there(self.head())?.map_or(Condition::Absent, tagged))
+    }
+
+    /// Fails as `AlreadyExists` unless the condition holds.
+    pub(super) fn put(&self, bytes: Bytes, condition: Condition) -> Result<()> {
+        let mode = match condition {
+            Condition::Anything => PutMode::Overwrite,
+            _ if !self.client.settings.has_conditions() => match self.condition()? == condition {
+                true => PutMode::Overwrite,
+                false => return Err(ErrorKind::AlreadyExists.into()),
+            },
+            Condition::Absent => PutMode::Create,
+            Condition::Tagged(tag) => {
+                PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None })
+            }
+        };
+        let (stamp, is_update) = (Stamp::new(), matches!(mode, PutMode::Update(_)));
+        let options = PutOptions { mode, attributes: stamp.attributes(), ..PutOptions::default() };
+        let mut attempts = 0;
+        let outcome = self.client.call(bytes.len(), async || {
+            attempts += 1;
+            self.client.s3.put_opts(&self.key, bytes.clone().into(), options.clone()).await?;
+            Ok(())
+        });
+        match outcome {
+            Err(error) if is_update && error.kind() == ErrorKind::NotFound => {
+                Err(ErrorKind::AlreadyExists.into())
+            }
+            Err(error) if attempts > 1 => self.unless_stamped(&stamp, error),
+            outcome => outcome,
+        }
+    }
+
+    /// Judges a write that failed when it was repeated, since an earlier attempt may have worked.
+    pub(super) fn unless_stamped(&self, stamp: &Stamp, error: Error) -> Result<()> {
+        if !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) {
+            return Err(error);
+        }
+        let found = if_there(self.head())?.and_then(|head| head.stamp);
+        if found.as_ref() == Some(stamp) { Ok(()) } else { Err(error) }
+    }
+
+    /// Some servers ignore conditions, which would silently undo all fencing. So the first object that
+    /// a client creates, which is this one with these `bytes`, is created once more.
+    pub(super) fn check_conditions(&self, bytes: Bytes) -> Result<()> {
+        if self.client.is_proven.load(Relaxed) || !self.client.settings.has_conditions() {
+            return Ok(());
+        }
+        // Twice, since another job may have removed it just before the first time.
+        for _ in 0..2 {
+            let again = self.client.call(bytes.len(), async || {
+                Ok(self
+                    .client
+                    .s3
+                    .put_opts(&self.key, bytes.clone().into(), PutMode::Create.into())
+                    .await?)
+            });
+            match again {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    self.client.is_proven.store(true, Relaxed);
+                    return Ok(());
+                }
+                outcome => drop(outcome?),
+            }
+        }
+        self.delete()?;
+        let why = format!(
+            "{} ignores conditional writes, which keep two jobs from mixing their saves; \
+             if only one job writes there at a time, set AWS_CONDITIONAL_PUT=disabled",
+            self.client.settings.server()
+        );
+        Err(Error::new(ErrorKind::Unsupported, why))
+    }
+
+    pub(super) fn delete(&self) -> Result<()> {
+        if_there(self.client.call(0, async || Ok(self.client.s3.delete(&self.key).await?)))
+            .map(drop)
+    }
+
+    /// Returns false if the server says that it has another ETag. Not every server compares it.
+    pub(super) fn delete_tagged(&self, tag: &str) -> Result<bool> {
+        let options = SignedUrlOptions::new()
+            .with_signed_header(IF_MATCH, tag.parse().map_err(Error::other)?);
+        match self
+            .client
+            .call(0, async || self.client.request(Method::DELETE, &self.key, &options).await)
+        {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
+            Err(_) if self.condition()? == Condition::Tagged(tag.into()) => {
+                self.delete().map(|()| true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The names in this folder, or `None` if there is no such folder. Each page is a request.
+    pub(super) fn list(&self) -> Result<Option<Vec<String>>> {
+        let (prefix, mut names, mut exists) = (self.prefix(), Vec::new(), false);
+        let mut options =
+            PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        loop {
+            let page = self.client.call(0, async || {
+                Ok(self.client.s3.list_paginated(Some(&prefix), options.clone()).await?)
+            })?;
+            let objects = page.result.objects.iter().map(|it| &it.location);
+            for key in objects.chain(&page.result.common_prefixes) {
+                exists = true;
+                // Consoles show an empty folder by an object with the folder's own key.
+                names.extend(key.as_ref().strip_prefix(&prefix).map(str::to_owned));
+            }
+            options.page_token = page.page_token.filter(|it| !it.is_empty());
+            if options.page_token.is_none() {
+                return Ok(exists.then_some(names));
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Writing one object, in parts of equal size.
+//!
+//! Writes come in any order. The thread whose write completes a part uploads it, so the parts in
+//! memory are bounded by the threads, as long as the writes keep close together.
+
+use std::collections::BTreeMap;
+use std::io::{Error, ErrorKind, Result};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Method;
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path as Key;
+use object_store::signer::SignedUrlOptions;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use super::client::FEW_ATTEMPTS;
+use super::object::{Condition, Object, Stamp};
+use crate::{AlignedBuffer, FileWriter, Medium, in_parallel};
+
+pub(super) struct Upload {
+    object: Object,
+    part_len: usize,
+    /// The size, if the object is to replace another. Its last part then need not wait for `finish`.
+    exact_size: Option<u64>,
+    stamp: Stamp,
+    /// From the first part until the upload is complete.
+    id: Mutex<Option<String>>,
+    parts: Mutex<Parts>,
+}
+
+#[derive(Default)]
+struct Parts {
+    open: BTreeMap<usize, Part>,
+    sent: BTreeMap<usize, PartId>,
+    spare: Vec<AlignedBuffer>,
+}
+
+struct Part {
+    buffer: AlignedBuffer,
+    filled: usize,
+}
+
+/// Lets a request hold a part.
+struct Shared(Arc<Part>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.0.buffer.bytes()[..self.0.filled]
+    }
+}
+
+impl Upload {
+    pub(super) fn new(object: Object, size: u64, replaces: bool) -> Self {
+        let (part_len, exact_size) = (Medium::Bucket.part_bytes(size), replaces.then_some(size));
+        let (id, parts) = Default::default();
+        Self { object, part_len, exact_size, stamp: Stamp::new(), id, parts }
+    }
+
+    fn id(&self) -> Result<String> {
+        let (Object { client, key }, mut id) = (&self.object, self.id.lock());
+        if let Some(id) = &*id {
+            return Ok(id.clone());
+        }
+        let begun = client.call(0, async || {
+            Ok(client.s3.create_multipart_opts(key, self.stamp.attributes().into()).await?)
+        })?;
+        Ok(id.insert(begun).clone())
+    }
+
+    /// Returns the parts that are now complete, each with its number.
+    fn copy(&self, mut offset: u64, mut bytes: &[u8]) -> Result<Vec<(usize, Part)>> {
+        let (Parts { open, spare, .. }, mut complete) = (&mut *self.parts.lock(), Vec::new());
+        while !bytes.is_empty() {
+            let (number, at) =
+                ((offset / self.part_len as u64) as usize, offset as usize % self.part_len);
+            let piece =
+                bytes.split_off(..bytes.len().min(self.part_len - at)).expect("it is no longer");
+            let mut part = match open.remove(&number) {
+                Some(part) => part,
+                None => {
+                    let buffer =
+                        spare.pop().map_or_else(|| AlignedBuffer::zeroed(self.part_len), Ok)?;
+                    Part { buffer, filled: 0 }
+                }
+            };
+            part.buffer.bytes_mut()[at..][..piece.len()].copy_from_slice(piece);
+            part.filled += piece.len();
+            let end = number as u64 * self.part_len as u64 + part.filled as u64;
+            if part.filled == self.part_len || Some(end) == self.exact_size {
+                complete.push((number, part));
+            } else {
+                open.insert(number, part);
+            }
+            offset += piece.len() as u64;
+        }
+        Ok(complete)
+    }
+
+    fn send(&self, number: usize, part: Part) -> Result<()> {
+        let (Object { client, key }, id, part) = (&self.object, self.id()?, Arc::new(part));
+        let sent = client.call(part.filled, async || {
+            let bytes = Bytes::from_owner(Shared(part.clone()));
+            Ok(client.s3.put_part(key, &id, number, bytes.into()).await?)
+        })?;
+        let parts = &mut *self.parts.lock();
+        parts.sent.insert(number, sent);
+        parts.spare.extend(Arc::into_inner(part).map(|part| part.buffer));
+        // A finished export's files wait for each other, and must hold no memory meanwhile.
+        if self
+            .exact_size
+            .is_some_and(|it| parts.sent.len() as u64 == it.div_ceil(self.part_len as u64))
+        {
+            parts.spare.clear();
+        }
+        Ok(())
+    }
+}
+
+impl FileWriter for Upload {
+    fn alignment(&self) -> usize {
+        1
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        for (piece, offset) in bytes.chunks(self.part_len).zip((offset..).step_by(self.part_len)) {
+            // All is copied first, so that the next part does not wait for this one's upload.
+            self.copy(offset, piece)?
+                .into_iter()
+                .try_for_each(|(number, part)| self.send(number, part))?;
+        }
+        Ok(())
+    }
+
+    fn finish(&self, size: u64) -> Result<()> {
+        let Parts { mut open, sent, .. } = std::mem::take(&mut *self.parts.lock());
+        let last = open.remove(&sent.len());
+        let whole_parts =
+            (sent.len() as u64 * self.part_len as u64).min(self.exact_size.unwrap_or(u64::MAX));
+        let written = whole_parts + last.as_ref().map_or(0, |part| part.filled as u64);
+        if !open.is_empty() || written != size || !sent.keys().copied().eq(0..sent.len()) {
+            return Err(Error::other("some of its bytes were not written"));
+        }
+        if sent.is_empty() && self.exact_size.is_none() {
+            let bytes = last.map(|part| Bytes::from_owner(Shared(part.into())));
+            return self.object.put(bytes.unwrap_or_default(), Condition::Absent);
+        }
+        last.into_iter().try_for_each(|part| self.send(sent.len(), part))?;
+        let sent_last = std::mem::take(&mut *self.parts.lock()).sent;
+        let parts = Vec::from_iter(sent.into_values().chain(sent_last.into_values()));
+        let (Object { client, key }, id) = (&self.object, self.id()?);
+        // A server may take minutes to join thousands of parts.
+        let completed = client.call(parts.len() * (16 << 10), async || {
+            Ok(client.s3.complete_multipart(key, &id, parts.clone()).await.map(drop)?)
+        });
+        completed.or_else(|error| self.object.unless_stamped(&self.stamp, error))?;
+        *self.id.lock() = None;
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        // The parts of an upload that is left open are invisible, and are charged for.
+        if let Some(id) = self.id.get_mut().take() {
+            abort(&self.object, &id).ok();
+        }
+    }
+}
+
+fn abort(Object { client, key }: &Object, id: &String) -> Result<()> {
+    match client
+        .call_at_most(FEW_ATTEMPTS, 0, async || Ok(client.s3.abort_multipart(key, id).await?))
+    {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// One page of a folder's open uploads.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Page {
+    upload: Vec<Open>,
+    is_truncated: bool,
+    next_key_marker: String,
+    next_upload_id_marker: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Open {
+    key: String,
+    upload_id: String,
+}
+
+/// Aborts the open uploads in `folder` whose names pass `is_dead`.
+pub(super) fn abort_all(folder: &Object, is_dead: &dyn Fn(&str) -> bool) -> Result<()> {
+    let (client, prefix) = (&folder.client, folder.prefix());
+    let page = |query: &[(&str, &str)]| -> Result<Page> {
+        let options = SignedUrlOptions::new().with_query([&[("uploads", "")], query].concat());
+        client.call_at_most(FEW_ATTEMPTS, 0, async || {
+            let body = client.request(Method::GET, &Key::default(), &options).await?;
+            Ok(quick_xml::de::from_reader(&body[..])?)
+        })
+    };
+    let abort_dead = |page: &Page| {
+        let dead =
+            page.upload.iter().filter(|it| it.key.strip_prefix(&prefix).is_some_and(is_dead));
+        in_parallel(dead.collect(), |open| abort(&folder.at(&open.key)?, &open.upload_id)).map(drop)
+    };
+    let mut latest = page(&[("prefix", &prefix)])?;
+    if latest.upload.is_empty() {
+        // MinIO takes a prefix for a whole key, and lists a bucket's uploads only without one.
+        return abort_dead(&page(&[])?);
+    }
+    abort_dead(&latest)?;
+    while latest.is_truncated {
+        let (key, id) = (&*latest.next_key_marker, &*latest.next_upload_id_marker);
+        let mut next = page(&[("prefix", &prefix), ("key-marker", key), ("upload-id-marker", id)])?;
+        next.is_truncated &= (&*next.next_key_marker, &*next.next_upload_id_marker) != (key, id);
+        abort_dead(&next)?;
+        latest = next;
+    }
+    Ok(())
+}

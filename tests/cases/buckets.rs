@@ -1,0 +1,235 @@
+//! Checkpoints, runs and conversions in a bucket of a real server.
+
+use std::path::Path;
+
+use shardkeep::{Communicator, Compression, ErrorKind, Layout, Options, Retention, State};
+use shardkeep_store::{Files, Medium, Store, in_parallel};
+use shardkeep_tests::bucket::{BUCKET, Server, in_bucket};
+use shardkeep_tests::process::{finish, mpirun};
+use shardkeep_tests::proxy::{Fate, Proxy};
+use shardkeep_tests::trainee::resumed;
+use shardkeep_tests::{
+    assert_says, contents, everywhere, numbered, on_ranks, rows, scratch, shared_error,
+};
+
+use crate::{CLI, load_numbered, save_numbered, shardkeep, shardkeep_with};
+
+#[test]
+fn a_checkpoint_loads_at_any_world_size_in_few_requests() {
+    let (server, shape) = (Server::start(), [9001, 1237]);
+    let path = &in_bucket("my runs/été.v2/run[1]");
+    for compression in [Compression::Zstd, Compression::None] {
+        let proxy = Proxy::start(server.port, |_| Fate::Pass);
+        let options = proxy.access().options().compression(compression);
+        let report = save_numbered(&options.clone().verify(true), 2, &shape, path);
+        assert_eq!((report.path.as_ref(), server.keys(path).len()), (Some(path), 3));
+        let before = proxy.count("GET", ".data");
+        on_ranks(3, |comm| load_numbered(&options, comm, &shape, path));
+        // It has 170 chunks.
+        assert!(proxy.count("GET", ".data") - before <= 40);
+        assert!(compression == Compression::Zstd || proxy.count("PUT", "partNumber") == 6);
+    }
+    assert_eq!(server.open_uploads(), 0);
+}
+
+#[test]
+fn a_hosts_ranks_download_a_replica_once() {
+    let (server, shape, path) = (Server::start(), [4096, 2048], &in_bucket("a"));
+    save_numbered(&server.access().options(), 2, &shape, path);
+    let reports = on_ranks(4, |comm| {
+        let mut weight = vec![0f32; 4096 * 2048];
+        let report = server.access().options().load(
+            comm,
+            State::new().tensor("weight", &mut weight, shape, everywhere(comm)),
+            path,
+        )?;
+        assert!(weight == numbered(&Layout::whole(), &shape, 0));
+        Ok(report)
+    });
+    assert_eq!(reports[0].decoded_bytes, reports[0].raw_bytes);
+}
+
+#[test]
+fn damage_in_a_bucket_is_named_and_a_resume_falls_back() {
+    let (server, run) = (Server::start(), &in_bucket("run"));
+    let (options, store) = (server.access().options(), server.access().store());
+    on_ranks(2, |comm| {
+        let (mut checkpointer, mut trainee, _) = resumed(&options, comm, run, &Retention::new())?;
+        (1..=3).try_for_each(|step| checkpointer.save(step, &trainee.at(step)).map(drop))?;
+        checkpointer.finish()
+    });
+    let keys = server.keys(run);
+    let file = |step: &str| {
+        run.join(keys.iter().find(|it| it.contains(&format!("{step}/rank-00001"))).unwrap())
+    };
+    let mut bytes = store.read(&file("2"), usize::MAX).unwrap();
+    bytes[9] ^= 1;
+    [file("2"), file("3")].iter().for_each(|file| store.remove(file).unwrap());
+    store.put(&file("2"), &bytes).unwrap();
+    let found =
+        shardkeep_with(&server.access(), ".".as_ref(), &format!("verify {}", run.display()))
+            .expect(1);
+    assert_says(found.stdout, &["checksum mismatch in rank-00001", ".data is missing"]);
+    let versions =
+        on_ranks(3, |comm| Ok(resumed(&options, comm, run, &Retention::new())?.1.whole()));
+    assert_eq!(versions, [1; 3]);
+}
+
+#[test]
+fn a_run_is_kept_listed_and_pruned_and_only_rank_0_lists() {
+    let (server, run) = (Server::start(), &in_bucket("runs/a"));
+    let proxies = [(); 3].map(|()| Proxy::start(server.port, |_| Fate::Pass));
+    for (size, steps) in [(3, 1..=3), (2, 4..=5)] {
+        on_ranks(size, |comm| {
+            let (options, retention) =
+                (proxies[comm.rank()].access().options(), Retention::new().keep_last(3));
+            let (mut checkpointer, mut trainee, _) = resumed(&options, comm, run, &retention)?;
+            assert_eq!(trainee.whole() + 1, *steps.start());
+            steps
+                .clone()
+                .try_for_each(|step| checkpointer.save(step, &trainee.at(step)).map(drop))?;
+            checkpointer.finish()
+        });
+    }
+    assert_eq!(proxies.each_ref().map(|it| it.count("GET", "list-type") > 0), [true, false, false]);
+    let command = |line: &str| shardkeep_with(&server.access(), ".".as_ref(), line).expect(0);
+    let listed = command(&format!("ls {BUCKET}/runs/a/ --json")).json();
+    assert_eq!(listed["checkpoints"][0]["path"], format!("{BUCKET}/runs/a/step-00000003"));
+    server.access().store().put(&run.join("step-00000003/notes.txt"), b"mine").unwrap();
+    assert_says(command(&format!("prune {BUCKET}/runs/a --keep-last 1")).stdout, &["kept 1"]);
+    let keys = server.keys(run);
+    assert!(keys.len() == 5 && keys.contains(&"step-00000003/notes.txt".into()), "{keys:?}");
+    assert_eq!(command("inspect s3:/test.bucket/runs/a --json").json()["step"], 5);
+}
+
+#[test]
+fn a_listing_goes_on_past_its_first_page() {
+    let server = Server::start();
+    let (store, proxy) = (server.access().store(), Proxy::start(server.port, |_| Fate::Pass));
+    in_parallel((0..1010).collect(), |it| store.put(&in_bucket(&format!("log-{it}")), &[]))
+        .unwrap();
+    save_numbered(&server.access().options(), 1, &[3], &in_bucket("step-7"));
+    assert_eq!(proxy.access().options().list(BUCKET).unwrap()[0].step, 7);
+    assert!(proxy.count("GET", "continuation-token") > 0);
+}
+
+#[test]
+fn a_file_of_a_terabyte_gets_parts_that_s3_accepts() {
+    for size in [0, 8 << 30, 1 << 40, 5 << 40] {
+        let part = Medium::Bucket.part_bytes(size) as u64;
+        assert!((5 << 20..=5 << 30).contains(&part) && size.div_ceil(part) < 10_000);
+    }
+    let (server, part) = (Server::start(), Medium::Bucket.part_bytes(1 << 40));
+    let proxy = Proxy::start(server.port, |_| Fate::Pass);
+    let writer = proxy.access().store().create(&in_bucket("a"), 1 << 40).unwrap();
+    (0..=part >> 20).for_each(|at| writer.write_at((at << 20) as u64, &vec![7; 1 << 20]).unwrap());
+    writer.finish(part as u64 + (1 << 20)).unwrap();
+    let parts = proxy.requests().into_iter().filter(|it| it.is("PUT", "partNumber"));
+    assert_eq!(Vec::from_iter(parts.map(|it| it.body_len)), [part, 1 << 20]);
+}
+
+/// A tensor of several parts, one whose rows are longer than a window, an empty one, and a value.
+fn save_mixed(path: &Path) {
+    on_ranks(2, |comm| {
+        let shapes = [[3000, 1100], [130, 40_000], [0, 4], [1, 1]];
+        let (tensors, mut state) =
+            (shapes.map(|it| numbered(&rows(comm), &it, comm.rank())), State::new());
+        for (number, (tensor, shape)) in tensors.iter().zip(shapes).enumerate() {
+            state.tensor(["model", &format!("t{number}")], tensor, shape, rows(comm));
+        }
+        Options::new().save(comm, state.value("step", &7), path)
+    });
+}
+
+#[test]
+fn an_export_to_a_bucket_has_the_bytes_of_one_to_a_disk_and_imports_again() {
+    let (server, folder) = (Server::start(), scratch());
+    let (access, here) = (server.access(), folder.path());
+    save_mixed(&here.join("saved"));
+    shardkeep_with(&access, here, &format!("reshard saved {BUCKET}/saved --world-size 3"))
+        .expect(0);
+    let exports = [
+        ("one/model.safetensors", "--memory 32MiB"),
+        ("torch/state.pt", ""),
+        ("narrow/state.pt", "--memory 32MiB"),
+        ("dcp", "--format dcp"),
+        ("hub", "--max-file-size 1MB"),
+    ];
+    for (name, flags) in exports {
+        shardkeep(here, &format!("export saved {name} {flags}")).expect(0);
+        let line = format!("export {BUCKET}/saved {BUCKET}/{name} {flags}");
+        let mut command = mpirun(2, CLI);
+        finish(access.grant(command.args(line.split_whitespace()))).expect(0);
+        let top = name.split('/').next().unwrap();
+        let download = |key: String| {
+            (access.store().read(&in_bucket(top).join(&key), usize::MAX).unwrap(), key)
+        };
+        let uploaded =
+            server.keys(&in_bucket(top)).into_iter().map(download).map(|it| (it.1, it.0));
+        assert!(contents(&here.join(top)) == uploaded.collect(), "{name}");
+        assert_says(shardkeep_with(&access, here, &line).expect(2).stderr, &["already exists"]);
+        shardkeep_with(&access, here, &format!("import {BUCKET}/{name} {BUCKET}/back --overwrite"))
+            .expect(0);
+        shardkeep_with(&access, here, &format!("diff saved {BUCKET}/back --only model")).expect(0);
+    }
+    shardkeep_with(&access, here, &format!("export saved {BUCKET}/hub --overwrite")).expect(0);
+    assert_eq!(
+        (server.keys(&in_bucket("hub")), server.open_uploads()),
+        (vec!["model.safetensors".into()], 0)
+    );
+}
+
+#[test]
+fn an_export_that_fails_leaves_the_earlier_one_and_no_parts() {
+    let (server, folder) = (Server::start(), scratch());
+    save_mixed(&folder.path().join("saved"));
+    let line = format!("export saved {BUCKET}/hub --max-file-size 1MB --overwrite");
+    shardkeep_with(&server.access(), folder.path(), &line).expect(0);
+    let proxy = Proxy::start(server.port, |request| match request.is("PUT", "model-00002") {
+        true => Fate::Answer(403, String::new()),
+        false => Fate::Pass,
+    });
+    let failed =
+        shardkeep_with(&proxy.access(), folder.path(), &format!("{line} --dtype f16")).expect(2);
+    assert_says(failed.stderr, &["model-00002", "403 Forbidden"]);
+    shardkeep_with(
+        &server.access(),
+        folder.path(),
+        &format!("diff saved {BUCKET}/hub --only model"),
+    )
+    .expect(0);
+    assert_eq!(server.open_uploads(), 0);
+}
+
+#[test]
+fn what_is_not_a_bucket_never_becomes_a_local_folder() {
+    let folder = scratch();
+    save_numbered(&Options::new(), 1, &[3], &folder.path().join("a"));
+    let cases = [
+        ("gs://bucket/a", "gs:// is not supported"),
+        ("s3://", "expected s3://BUCKET/KEY"),
+        ("s3://user:password@bucket/a", "expected s3://BUCKET/KEY"),
+        ("s3://bucket/a/../b", "neither `..`"),
+    ];
+    for (path, words) in cases {
+        assert_says(
+            shardkeep(folder.path(), &format!("import a {path}")).expect(2).stderr,
+            &[words],
+        );
+    }
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_missing_checkpoint_is_not_found_and_the_top_of_a_bucket_can_hold_one() {
+    let server = Server::start();
+    let options = server.access().options();
+    for path in [BUCKET.into(), in_bucket("nothing")] {
+        assert_eq!(
+            shared_error(2, |comm| options.load(comm, &mut State::new(), &path)).kind(),
+            ErrorKind::NotFound
+        );
+    }
+    save_numbered(&options, 2, &[5], BUCKET.as_ref());
+    load_numbered(&options, &Communicator::solo(), &[5], BUCKET.as_ref()).unwrap();
+}

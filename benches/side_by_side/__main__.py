@@ -6,13 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import background, codec, convert, exchange, footprint, report, scale, storage
+from . import background, bucket, codec, convert, exchange, footprint, report, scale, storage
 from .harness import Samples, Setup
 
 GROUPS = {
     "save": storage.saves,
     "load": storage.loads,
     "small": storage.small_tensors,
+    "bucket": bucket.transfers,
     "stall": background.stalls,
     "training": background.training,
     "gather": exchange.gathers,

@@ -1,7 +1,6 @@
 """Turning a DCP folder into one file."""
 
 import shutil
-import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from . import limits
-from .harness import OURS, Bench, Samples, Setup, on_ranks
+from .harness import OURS, Bench, Samples, Setup, command, on_ranks
 from .states import Shards, gpt2
 
 
@@ -18,9 +17,6 @@ def conversions(setup: Setup) -> Samples:
     source, folder, peak = setup.disk / "source", setup.disk / "target", setup.disk / "peak"
     program, setup = shutil.which("shardkeep"), setup._replace(device="cpu")
     on_ranks(setup, lambda _: dcp.save(Shards(gpt2(setup), "cpu").state, checkpoint_id=source))
-
-    def command(*words: object) -> None:
-        subprocess.run(list(map(str, words)), check=True, stdout=subprocess.DEVNULL)
 
     def by_torch(target: Path) -> None:
         dcp_to_torch_save(source, target)

@@ -1,7 +1,6 @@
 """Moving a state between ranks, and to another number of them."""
 
 import shutil
-import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import shardkeep as sk
 
 from . import limits
-from .harness import OURS, Bench, Samples, Setup, on_ranks
+from .harness import OURS, Bench, Samples, Setup, command, on_ranks
 from .states import Shards, check_bits, gpt2
 
 
@@ -39,9 +38,6 @@ def gathers(setup: Setup) -> Samples:
 def reshards(setup: Setup) -> Samples:
     source, folder = setup.disk / "source", setup.disk / "target"
     on_ranks(setup, lambda _: sk.save(Shards(gpt2(setup), setup.device).state, source))
-
-    def command(*words: object) -> None:
-        subprocess.run(list(map(str, words)), check=True, stdout=subprocess.DEVNULL)
 
     def copy(target: Path) -> None:
         command("cp", "-r", "--reflink=never", source, target)

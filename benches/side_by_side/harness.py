@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import subprocess
 import tempfile
 import time
 import warnings
@@ -90,6 +91,10 @@ class Bench:
         """An empty folder, on a store that has nothing left to write."""
         self.once(lambda: empty(folder))
         return folder
+
+
+def command(*words: object) -> None:
+    subprocess.run(list(map(str, words)), check=True, stdout=subprocess.DEVNULL)
 
 
 def empty(folder: Path) -> None:

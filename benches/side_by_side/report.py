@@ -10,7 +10,7 @@ from typing import Any
 from .harness import OURS, Samples
 from .targets import TARGETS, Target
 
-_PACKAGES = {"shardkeep", "torch", "safetensors", "orbax-checkpoint", "zipnn"}
+_PACKAGES = {"shardkeep", "torch", "safetensors", "orbax-checkpoint", "zipnn", "s3fs"}
 
 
 def figures(samples: Samples) -> str:

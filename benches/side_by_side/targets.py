@@ -43,6 +43,11 @@ TARGETS = [
     Target("cold load into columns", "DCP", 1 / 3),
     Target("warm load into columns", "DCP", 1 / 3),
     Target("cold load into replicas: bytes from storage per byte stored", None, 1.1),
+    *(
+        Target(f"{verb} a bucket", peer, most)
+        for verb in ("save to", "load from")
+        for peer, most in (("DCP", 1), ("raw", 1 / 0.8))
+    ),
     Target("gather", "full_tensor", 1 / 4),
     Target("5,000 tensors, save", "DCP", 1 / 30),
     Target("5,000 tensors, warm load", "DCP", 1 / 30),

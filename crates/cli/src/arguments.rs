@@ -4,16 +4,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 use shardkeep::{Compression, DType, Mesh};
 use shardkeep_interop::Target;
 
+use crate::examples;
+
 /// Checkpoints for distributed training.
 ///
-/// A run folder stands for its newest checkpoint, and RUN/best for its best. Under mpirun, the ranks share the work.
+/// A run folder stands for its newest checkpoint, and RUN/best for its best. A path may be
+/// s3://BUCKET/KEY, with the usual AWS variables. Under mpirun, the ranks share the work.
 ///
 /// Exit status: 0 fine; 1 damaged (verify) or different (diff); 2 any other failure.
 #[derive(Debug, Parser)]
-#[command(name = "shardkeep", bin_name = "shardkeep", version)]
+#[command(name = "shardkeep", bin_name = "shardkeep", version, after_help = examples::ALL)]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -31,15 +35,19 @@ pub(crate) struct Arguments {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Make a checkpoint from one of DCP, torch.save, DeepSpeed ZeRO or safetensors, by default for one rank
+    #[command(after_help = examples::IMPORT)]
     Import(Rewrite),
     /// Rewrite a checkpoint for another world size or mesh
-    #[command(group(ArgGroup::new("layout").required(true)))]
+    #[command(group(ArgGroup::new("layout").required(true)), after_help = examples::RESHARD)]
     Reshard(Rewrite),
     /// Write a checkpoint, ours or another tool's, as safetensors, torch.save or DCP
+    #[command(after_help = examples::EXPORT)]
     Export(Export),
     /// Show what a checkpoint of any format holds, and which rank holds what
+    #[command(after_help = examples::INSPECT)]
     Inspect(Inspect),
     /// Read and check every byte of a checkpoint, or of all in a run
+    #[command(after_help = examples::VERIFY)]
     Verify {
         /// A checkpoint or a run folder
         path: PathBuf,
@@ -48,6 +56,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Compare two checkpoints bit by bit, whatever their formats and layouts
+    #[command(after_help = examples::DIFF)]
     Diff {
         /// The first
         a: PathBuf,
@@ -61,6 +70,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// List a run's checkpoints
+    #[command(after_help = examples::LS)]
     Ls {
         /// A run folder
         run: PathBuf,
@@ -69,7 +79,14 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Remove a run's checkpoints that no rule keeps, and the leftovers of failed saves
+    #[command(after_help = examples::PRUNE)]
     Prune(Prune),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 #[derive(Debug, Args)]

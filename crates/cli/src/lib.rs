@@ -1,25 +1,31 @@
 //! The `shardkeep` command: arguments and printing.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod arguments;
 mod check;
 mod convert;
 mod draw;
+mod examples;
 mod inspect;
 mod output;
+mod progress;
 mod runs;
+mod signals;
+#[cfg(test)]
+mod snapshot;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind::BrokenPipe, Write};
 
-use clap::Parser;
-use indicatif::{ProgressBar, ProgressStyle};
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use shardkeep::internal::Team;
 use shardkeep::{Communicator, Error, ErrorKind, Options, Result};
 
 use arguments::{Arguments, Command};
 use output::Output;
+use progress::Progress;
 
 const FAILURE: u8 = 2;
 
@@ -36,15 +42,15 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(comm) => comm,
         Err(error) => return fail(&error),
     };
-    let bar = if comm.rank() == 0 { progress_bar() } else { ProgressBar::hidden() };
-    let outcome = execute(&comm, &arguments, bar.clone());
-    bar.finish_and_clear();
-    let status = match outcome {
+    signals::listen();
+    let status = match execute(&comm, &arguments) {
         Ok(output) if comm.rank() == 0 => print(&output),
         Ok(output) => output.status,
+        Err(_) if signals::is_caught() => FAILURE,
         Err(error) if comm.rank() == 0 || error.kind() == ErrorKind::Communication => fail(&error),
         Err(_) => FAILURE,
     };
+    signals::end_if_caught();
     // The launcher ends the job at the first failing exit, so no rank leaves until rank 0 has printed.
     Team::open(&comm, &Options::new().timeout(arguments.timeout), "an exit").ok();
     status
@@ -63,20 +69,10 @@ fn connect(alone: bool) -> Result<Communicator> {
     }
 }
 
-/// It draws only on a terminal, and only once there is progress to show.
-fn progress_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template(
-        "{wide_bar} {percent:>3}%  {binary_bytes_per_sec}  {eta} left",
-    );
-    ProgressBar::new(0).with_style(style.expect("the template is valid"))
-}
-
-fn execute(comm: &Communicator, arguments: &Arguments, bar: ProgressBar) -> Result<Output> {
-    let mut options = Options::new().memory(arguments.memory as usize).timeout(arguments.timeout);
-    options = options.with_progress(move |done, total| {
-        bar.set_length(total.max(done));
-        bar.set_position(done);
-    });
+fn execute(comm: &Communicator, arguments: &Arguments) -> Result<Output> {
+    let progress = Progress::new(comm);
+    let mut options =
+        progress.watch(Options::new().memory(arguments.memory as usize).timeout(arguments.timeout));
     if let Command::Import(rewrite) | Command::Reshard(rewrite) = &arguments.command {
         options = options.compression(rewrite.compression.into()).verify(rewrite.verify);
     }
@@ -89,7 +85,14 @@ fn execute(comm: &Communicator, arguments: &Arguments, bar: ProgressBar) -> Resu
         Command::Prune(prune) => runs::prune(team, prune),
         Command::Verify { path, json } => check::verify(team, path, *json),
         Command::Diff { a, b, only, json } => check::diff(team, [a, b], only, *json),
+        Command::Completions { shell } => Ok(completions(*shell)),
     }
+}
+
+fn completions(shell: Shell) -> Output {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "shardkeep", &mut script);
+    Output { text: String::from_utf8_lossy(&script).into_owned(), ..Output::default() }
 }
 
 fn print(output: &Output) -> u8 {

@@ -1,15 +1,16 @@
-//! Letting an interpreter end a call early, as Ctrl-C should.
+//! Letting a program end a call early, as Ctrl-C should.
 
-use std::sync::OnceLock;
+use parking_lot::RwLock;
 
-static HOOK: OnceLock<fn() -> bool> = OnceLock::new();
+static HOOK: RwLock<fn() -> bool> = RwLock::new(|| false);
 
 /// Sets what every wait asks, on its own thread, to learn whether to give up. It is asked often.
 pub fn set_interrupt(hook: fn() -> bool) {
-    HOOK.get_or_init(|| hook);
+    *HOOK.write() = hook;
 }
 
 /// Whether this thread should give up its call.
 pub fn is_interrupted() -> bool {
-    HOOK.get().is_some_and(|hook| hook())
+    let hook = *HOOK.read();
+    hook()
 }

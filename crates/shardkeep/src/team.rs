@@ -34,6 +34,8 @@ pub struct Team<'a> {
     phases: Vec<(&'static str, Duration)>,
     /// The time spent working, not waiting for others.
     pub(crate) busy: Duration,
+    /// The bytes done and to do, if several rounds of work make one stretch of progress.
+    pub(crate) stretch: Option<(u64, u64)>,
     /// What the call has changed so far, to be said if the ranks lose each other now.
     pub(crate) aftermath: Option<&'static str>,
     /// For the report. All ranks have the same.
@@ -78,6 +80,7 @@ impl<'a> Team<'a> {
             started,
             phases: Vec::new(),
             busy: Duration::ZERO,
+            stretch: None,
             aftermath: None,
             notes: Vec::new(),
         })

@@ -27,7 +27,8 @@ pub(super) fn stage(team: &mut Team<'_>, source: &dyn Source, to: &Destination<'
     })?;
     let staging = Staging { to, nonce };
     let outcome = team.on_first(|| staging.start()).and_then(|()| {
-        let filled = staging.fill(team, source);
+        let share = to.files.iter().map(|file| file.size).sum::<u64>() / team.size() as u64;
+        let filled = team.as_one(share, |team| staging.fill(team, source));
         team.vote(filled)?;
         let crcs = staging.crcs(team)?;
         team.on_first(|| staging.commit(&crcs))

@@ -20,16 +20,18 @@ const OTHER_BYTES: usize = 24 << 20;
 /// Collective.
 pub(super) fn upload(team: &mut Team<'_>, source: &dyn Source, to: &Destination<'_>) -> Result<()> {
     let mine = to.files.iter().enumerate().skip(team.rank()).step_by(team.size());
-    let memory = team.memory();
-    let fill = |(number, file): (usize, &OutputFile)| {
-        let writer = to
-            .store
-            .replace(&to.folder.join(&file.name), file.size)
-            .map_err(to.failed(&file.name))?;
-        fill(team, source, to, file, &*writer).map(|()| (number, writer))
-    };
-    let filled = to.files.iter().try_for_each(|file| check_room(memory, file));
-    let filled: Result<Vec<_>> = filled.and_then(|()| mine.map(fill).collect());
+    let (memory, share) = (team.memory(), mine.clone().map(|it| it.1.size).sum());
+    let filled: Result<Vec<_>> = team.as_one(share, |team| {
+        to.files.iter().try_for_each(|file| check_room(memory, file))?;
+        mine.map(|(number, file)| {
+            let writer = to
+                .store
+                .replace(&to.folder.join(&file.name), file.size)
+                .map_err(to.failed(&file.name))?;
+            fill(team, source, to, file, &*writer).map(|()| (number, writer))
+        })
+        .collect()
+    });
     let filled = team.vote(filled)?;
     let stale = team.on_first(|| to.make_way(|_| false))?;
     for is_last in [false, true] {

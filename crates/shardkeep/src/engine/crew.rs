@@ -48,6 +48,14 @@ impl Team<'_> {
         self.cores.saturating_add(WAITING_READERS).min(self.options.memory / 8 * 3 / each)
     }
 
+    /// Shows all that `work` does as one stretch of progress, of `total` bytes.
+    pub fn as_one<T>(&mut self, total: u64, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.stretch = Some((0, total));
+        let result = work(self);
+        self.stretch = None;
+        result
+    }
+
     /// Does `jobs` on up to `workers` threads, each with an `S` of its own. A job returns its share
     /// of `total` bytes. Not collective: this thread only tells the others that the rank progresses.
     pub fn work<J: Send, S: Default>(
@@ -110,10 +118,12 @@ impl Team<'_> {
                     && shown.elapsed() >= tick
                 {
                     shown = Instant::now();
-                    progress(bytes_done.load(Relaxed), total);
+                    let (earlier, total) = self.stretch.unwrap_or((0, total));
+                    progress(earlier + bytes_done.load(Relaxed), total);
                 }
             }
         });
+        self.stretch.iter_mut().for_each(|stretch| stretch.0 += bytes_done.load(Relaxed));
         self.busy += started.elapsed();
         failures.into_inner().into_iter().min_by_key(|it| it.0).map_or(Ok(()), |it| Err(it.1))
     }

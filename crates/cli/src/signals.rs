@@ -1,0 +1,59 @@
+//! Ctrl-C and SIGTERM: the command removes what it has half written, and then ends by that signal,
+//! so that a shell script stops too. A second signal ends it at once.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+/// For clearing up, which a store that hangs must not prolong.
+const GRACE: Duration = Duration::from_secs(10);
+
+static CAUGHT: AtomicI32 = AtomicI32::new(0);
+
+extern "C" fn catch(signal: c_int) {
+    if CAUGHT.swap(signal, SeqCst) != 0 {
+        end_if_caught();
+    }
+}
+
+pub(crate) fn is_caught() -> bool {
+    CAUGHT.load(SeqCst) != 0
+}
+
+/// From now on, a signal makes the running call fail.
+pub(crate) fn listen() {
+    let watch = || {
+        while !is_caught() {
+            thread::sleep(Duration::from_millis(500));
+        }
+        thread::sleep(GRACE);
+        end_if_caught();
+    };
+    if thread::Builder::new().spawn(watch).is_err() {
+        return;
+    }
+    shardkeep_comm::set_interrupt(is_caught);
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: `catch` uses only an atomic, and calls that are allowed in a handler.
+        unsafe {
+            // A shell starts a background command with Ctrl-C ignored.
+            if libc::signal(signal, catch as extern "C" fn(c_int) as usize) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
+}
+
+pub(crate) fn end_if_caught() {
+    if is_caught() {
+        let signal = CAUGHT.load(SeqCst);
+        // SAFETY: neither call touches memory, and both are allowed in a handler.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+}

@@ -186,3 +186,15 @@ fn an_endless_timeout_and_budget_are_fine() {
     save_numbered(&options, 2, &[6], folder.path());
     on_ranks(2, |comm| load_numbered(&options, comm, &[6], folder.path()));
 }
+
+#[test]
+fn a_tree_refuses_paths_that_no_checkpoint_could_hold() {
+    let mut tree = shardkeep::Tree::new();
+    tree.insert_value(["a", "b"], &1).unwrap();
+    tree.insert_value("z", &1).unwrap();
+    assert_says(tree.insert_value("a", &1).unwrap_err(), &["a is a leaf, yet holds a.b"]);
+    assert_says(tree.insert_value(["a", "b", "c"], &1).unwrap_err(), &["yet holds a.b.c"]);
+    assert_says(tree.insert_value([""; 0], &1).unwrap_err(), &["empty path"]);
+    assert_says(tree.insert_value("z", &1).unwrap_err(), &["already in the tree"]);
+    assert_eq!(tree.paths().count(), 2);
+}

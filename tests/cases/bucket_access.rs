@@ -46,13 +46,13 @@ fn a_wrong_bucket_region_or_key_fails_every_rank_at_the_first_request() {
             shared_error(3, |comm| {
                 resumed(&options, comm, path.as_ref(), &Retention::new()).map(drop)
             }),
-            options.list(path).unwrap_err(),
+            options.ls(path).unwrap_err(),
         ];
         assert_eq!(proxy.requests().len(), errors.len());
         for error in errors {
             assert_says(&error, &[words]);
             assert!(
-                error.kind() == ErrorKind::Io && !error.to_string().contains("another-"),
+                error.kind() == ErrorKind::Storage && !error.to_string().contains("another-"),
                 "{error}"
             );
         }
@@ -151,7 +151,7 @@ fn a_profile_gives_keys_region_and_endpoint_and_is_read_again() {
             "[default]\n[job]\naws_access_key_id = {KEY_ID}\naws_secret_access_key={secret}\n"
         );
         fs::write(home.join("credentials"), keys).unwrap();
-        assert_eq!(options.list(BUCKET).is_ok(), works);
+        assert_eq!(options.ls(BUCKET).is_ok(), works);
     }
 }
 

@@ -38,7 +38,7 @@ fn restart(server: &Server, run: &Path) -> u64 {
         found.unwrap_or_else(|error| panic!("{error}\n{:#?}", server.keys(run)));
     let notes = resumed.report.unwrap().notes;
     assert!(!notes.iter().any(|note| note.contains("fell back")), "{notes:?}");
-    for saved in options.list(run).unwrap() {
+    for saved in options.ls(run).unwrap() {
         options.read(saved.path).unwrap_or_else(|error| panic!("{error}\n{:#?}", server.keys(run)));
     }
     trainee.whole()

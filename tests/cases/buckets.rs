@@ -109,7 +109,7 @@ fn a_listing_goes_on_past_its_first_page() {
     in_parallel((0..1010).collect(), |it| store.put(&in_bucket(&format!("log-{it}")), &[]))
         .unwrap();
     save_numbered(&server.access().options(), 1, &[3], &in_bucket("step-7"));
-    assert_eq!(proxy.access().options().list(BUCKET).unwrap()[0].step, 7);
+    assert_eq!(proxy.access().options().ls(BUCKET).unwrap()[0].step, 7);
     assert!(proxy.count("GET", "continuation-token") > 0);
 }
 

@@ -35,7 +35,11 @@ fn it_saves_on_passing_a_multiple_and_at_epoch_ends() {
     let steps = [0, 4, 5, 9, 12, 13, 14, 15].map(|step| Step::new(step).epoch_end(step == 13));
     assert_eq!(saved_steps(on_demand().every_steps(5), &steps, |_, _| 0), [[5, 12, 15]; 3]);
     assert_eq!(
-        saved_steps(on_demand().every_steps(14).every_epoch().background(false), &steps, |_, _| 0),
+        saved_steps(
+            on_demand().every_steps(14).every_epoch(true).background(false),
+            &steps,
+            |_, _| 0
+        ),
         [[13, 14]; 3]
     );
 }
@@ -78,7 +82,7 @@ fn one_ranks_request_stops_all_at_one_durable_step() {
         }
         Ok(0)
     });
-    assert_eq!((stops, on_store(&store).list("/run").unwrap().len()), (vec![6; 3], 1));
+    assert_eq!((stops, on_store(&store).ls("/run").unwrap().len()), (vec![6; 3], 1));
 }
 
 #[test]
@@ -103,7 +107,7 @@ fn a_failed_save_surfaces_at_the_same_step_on_every_rank() {
         checkpointer.save(9, &trainee.at(9))?;
         Ok((failure, checkpointer.finish().unwrap_err().kind()))
     });
-    assert_eq!(failures, [(Some((3, ErrorKind::Io)), ErrorKind::Io); 3]);
+    assert_eq!(failures, [(Some((3, ErrorKind::Storage)), ErrorKind::Storage); 3]);
 }
 
 #[test]
@@ -147,7 +151,7 @@ fn the_job_that_saved_last_owns_the_run_and_readers_disturb_nobody() {
         );
     }
     assert_eq!(
-        (options.list(run).unwrap().len(), options.read(run).unwrap().value("version")),
+        (options.ls(run).unwrap().len(), options.read(run).unwrap().value("version")),
         (1, Ok(21))
     );
 }
@@ -275,7 +279,7 @@ fn plain_saves_take_their_turn_and_saving_a_step_again_keeps_its_metric() {
     }
     checkpointer.save(Step::new(20).metric(0.5), &trainee.at(20)).unwrap();
     checkpointer.save(20, &trainee.at(20)).unwrap().wait().unwrap();
-    let last = options.list("/run").unwrap().pop().unwrap();
+    let last = options.ls("/run").unwrap().pop().unwrap();
     assert_eq!((last.step, last.is_newest, last.metric), (20, true, Some(0.5)));
 }
 
@@ -307,7 +311,7 @@ fn an_earlier_failure_cancels_neither_a_due_save_nor_the_last_one() {
         checkpointer.finish()
     });
     assert_eq!(
-        Vec::from_iter(on_store(&store).list("/run").unwrap().iter().map(|saved| saved.step)),
+        Vec::from_iter(on_store(&store).ls("/run").unwrap().iter().map(|saved| saved.step)),
         [4, 6]
     );
 }

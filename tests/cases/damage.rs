@@ -55,7 +55,7 @@ fn a_save_that_reads_back_wrong_is_not_committed() {
         let error = shared_error(2, |comm| {
             on_store(&garbling).verify(verifies).save(comm, &Trainee::small(comm).at(2), "/a")
         });
-        assert_eq!(error.kind(), ErrorKind::Io);
+        assert_eq!(error.kind(), ErrorKind::Storage);
         assert_says(error, &["reads back wrong", file]);
         assert_eq!(
             (on_store(&store).read("/a").unwrap().value("version"), store.files().len()),

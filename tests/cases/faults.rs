@@ -49,7 +49,7 @@ fn restart(store: &SimulatedStore) -> u64 {
     let (_, trainee, resumed) = resumed(&options, &comm, Path::new(RUN), &Retention::new())
         .unwrap_or_else(|error| panic!("{error}\n{store:#?}"));
     assert_eq!(resumed.report.map_or(0, |report| report.notes.len()), 0, "{store:#?}");
-    for saved in options.list(RUN).unwrap_or_default() {
+    for saved in options.ls(RUN).unwrap_or_default() {
         options.read(saved.path).unwrap_or_else(|error| panic!("{error}\n{store:#?}"));
     }
     trainee.whole()
@@ -142,7 +142,7 @@ fn any_failing_operation_leaves_the_old_checkpoint_or_the_new() {
                     break;
                 }
                 assert!(
-                    outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Io),
+                    outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Storage),
                     "{name}, call {failing}: {outcome:?}"
                 );
                 for store in power_cuts(&store.disk(), rng, 1).iter().chain([&store]) {

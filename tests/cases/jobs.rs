@@ -97,7 +97,7 @@ fn kill_and_restart(run: &Path, access: Option<&Access>) {
         interrupted +=
             usize::from(names.any(|name| name.ends_with(".pending") || name.ends_with(".dropped")));
     }
-    assert!(options.list(run).unwrap_or_default().len() <= 3);
+    assert!(options.ls(run).unwrap_or_default().len() <= 3);
     println!(
         "{kills} kills, {interrupted} of them inside a save or a removal; the run reached step {durable}"
     );

@@ -70,7 +70,7 @@ fn every_kind_of_damage_falls_back_loudly() {
         ],
     );
     assert_eq!(
-        Vec::from_iter(shardkeep::list(run).unwrap().iter().map(|it| it.problem.is_some())),
+        Vec::from_iter(shardkeep::ls(run).unwrap().iter().map(|it| it.problem.is_some())),
         [false, true, true, true, true]
     );
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, UNIX_EPOCH};
 
-use shardkeep::{Best, Options, Retention, Step};
+use shardkeep::{BestMode, Options, Retention, Step};
 use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{on_store, resumed, save_steps, steps_in};
 use shardkeep_tests::{assert_says, contents, on_ranks, scratch};
@@ -39,9 +39,9 @@ fn the_rules_keep_their_union() {
     let kept = |retention| save_scored(scratch().path(), retention);
     let (new, all) = (Retention::new, Vec::from_iter(1..=8));
     assert_eq!(kept(new()), all);
-    assert_eq!(kept(new().keep_last(0)), [8]);
+    assert_eq!(kept(new().keep_last(1)), [8]);
     assert_eq!(kept(new().keep_best(1)), [2, 8]);
-    assert_eq!(kept(new().keep_best(2).best_is(Best::Highest).keep_last(2)), [3, 7, 8]);
+    assert_eq!(kept(new().keep_best(2).best_mode(BestMode::Max).keep_last(2)), [3, 7, 8]);
     assert_eq!(kept(new().keep_every(3).keep_last(1).keep_best(2)), [2, 3, 5, 6, 8]);
     assert_eq!(kept(new().keep_younger_than(Duration::from_secs(3600)).keep_last(1)), all);
     assert_eq!(kept(new().keep_younger_than(Duration::ZERO)), [8]);
@@ -114,7 +114,7 @@ fn one_rank_prunes_and_only_after_a_commit() {
     });
     assert_eq!(outcomes, [([Some(0), Some(0), None], true), ([Some(0), Some(0), None], false)]);
     assert_eq!(
-        Vec::from_iter(on_store(&store).list("/run").unwrap().iter().map(|saved| saved.step)),
+        Vec::from_iter(on_store(&store).ls("/run").unwrap().iter().map(|saved| saved.step)),
         [2]
     );
 }
@@ -122,7 +122,7 @@ fn one_rank_prunes_and_only_after_a_commit() {
 #[test]
 fn the_best_is_listed_and_exported_by_name() {
     let folder = scratch();
-    save_scored(&folder.path().join("run"), Retention::new().best_is(Best::Highest));
+    save_scored(&folder.path().join("run"), Retention::new().best_mode(BestMode::Max));
     let listed = shardkeep(folder.path(), "ls run --json").expect(0).json();
     let with = |key: &str| {
         Vec::from_iter(
@@ -134,7 +134,7 @@ fn the_best_is_listed_and_exported_by_name() {
                 .map(|it| it["step"].clone()),
         )
     };
-    assert_eq!([with("best"), with("newest")], [[3], [8]]);
+    assert_eq!([with("is_best"), with("is_newest")], [[3], [8]]);
     assert_says(
         shardkeep(folder.path(), "ls run").expect(0).stdout,
         &["STEP", "9.0", "best", "newest"],

@@ -55,7 +55,7 @@ fn a_path_that_cannot_be_a_checkpoint_is_explained() {
     fs::write(&file, "text").unwrap();
     assert_eq!(
         shared_error(2, |comm| shardkeep::save(comm, &State::new(), &file)).kind(),
-        ErrorKind::Io
+        ErrorKind::Storage
     );
     for (path, words) in [
         (file.as_path(), "it is a file"),

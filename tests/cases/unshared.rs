@@ -78,7 +78,7 @@ fn a_resume_says_so_and_marks_nothing_as_damaged() {
         resumed(&on_store(&hosts[comm.rank()]), comm, "/run".as_ref(), &Retention::new()).map(drop)
     });
     assert_says(&error, &["do not share the folder /run/step-1: rank 1 cannot see"]);
-    assert_eq!((error.kind(), hosts[0].files().len()), (ErrorKind::Io, 3));
+    assert_eq!((error.kind(), hosts[0].files().len()), (ErrorKind::Storage, 3));
 }
 
 #[test]

@@ -75,12 +75,12 @@ pub fn on_demand() -> Schedule {
 }
 
 /// A small trainee's checkpointer, resumed.
-pub fn resumed<'a>(
+pub fn resumed(
     options: &Options,
-    comm: &'a Communicator,
+    comm: &Communicator,
     run: &Path,
     retention: &Retention,
-) -> Result<(Checkpointer<'a>, Trainee, Resumed)> {
+) -> Result<(Checkpointer, Trainee, Resumed)> {
     let (mut checkpointer, mut trainee) =
         (options.checkpointer(comm, run, on_demand(), retention.clone())?, Trainee::small(comm));
     let resumed = checkpointer.resume(&mut trainee.state())?;
@@ -97,5 +97,5 @@ pub fn save_steps(run: &Path, retention: &Retention, steps: &[u64]) {
 }
 
 pub fn steps_in(run: &Path) -> Vec<u64> {
-    shardkeep::list(run).unwrap().iter().map(|saved| saved.step).collect()
+    shardkeep::ls(run).unwrap().iter().map(|saved| saved.step).collect()
 }

@@ -1,7 +1,5 @@
 //! The inspect command. It reads only a manifest or a header.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value as Json, json};
 use shardkeep::internal::{Team, some_of};
 use shardkeep::{Error, ErrorKind, Result};
@@ -98,9 +96,7 @@ impl<'a> View<'a> {
     fn per_rank(&self) -> impl Iterator<Item = (&Leaf, &PerRank, Vec<usize>)> {
         self.leaves.iter().filter_map(|&leaf| {
             let Content::PerRank(saved) = &leaf.content else { return None };
-            let ranks: BTreeSet<_> =
-                saved.stacks.iter().flat_map(|stack| stack.ranks.clone()).collect();
-            Some((leaf, saved, Vec::from_iter(ranks)))
+            Some((leaf, saved, saved.ranks()))
         })
     }
 

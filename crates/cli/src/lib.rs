@@ -81,7 +81,7 @@ fn execute(comm: &Communicator, arguments: &Arguments) -> Result<Output> {
         Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(team, rewrite),
         Command::Export(export) => convert::export(team, export),
         Command::Inspect(inspect) => inspect::inspect(team, inspect),
-        Command::Ls { run, json } => runs::list(team, run, *json),
+        Command::Ls { run, json } => runs::ls(team, run, *json),
         Command::Prune(prune) => runs::prune(team, prune),
         Command::Verify { path, json } => check::verify(team, path, *json),
         Command::Diff { a, b, only, json } => check::diff(team, [a, b], only, *json),

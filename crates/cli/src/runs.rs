@@ -10,8 +10,8 @@ use shardkeep::{Result, Retention, Saved};
 use crate::arguments::Prune;
 use crate::output::{Output, bytes, counted, table};
 
-pub(crate) fn list(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Output> {
-    let checkpoints = if team.rank() == 0 { team.options.list(run) } else { Ok(Vec::new()) };
+pub(crate) fn ls(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Output> {
+    let checkpoints = if team.rank() == 0 { team.options.ls(run) } else { Ok(Vec::new()) };
     let checkpoints = team.vote(checkpoints)?;
     let entry = |saved: &Saved| {
         json!({
@@ -21,8 +21,8 @@ pub(crate) fn list(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Out
             "metric": saved.metric,
             "world_size": saved.world_size,
             "stored_bytes": saved.stored_bytes,
-            "newest": saved.is_newest,
-            "best": saved.is_best,
+            "is_newest": saved.is_newest,
+            "is_best": saved.is_best,
             "problem": saved.problem,
         })
     };

@@ -162,6 +162,13 @@ impl Stack {
 }
 
 impl PerRank {
+    /// The ranks that have a copy, ascending.
+    pub fn ranks(&self) -> Vec<usize> {
+        let ranks: std::collections::BTreeSet<_> =
+            self.stacks.iter().flat_map(|it| &it.ranks).collect();
+        ranks.into_iter().copied().collect()
+    }
+
     /// The lowest rank's copy of each box: its stack, and its row.
     pub fn first_copies(&self) -> Vec<(&Stack, usize)> {
         let mut copies = Vec::from_iter(self.stacks.iter().map(|stack| (stack, 0)));

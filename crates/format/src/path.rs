@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::{MAX_PATH_KEYS, Result, ensure};
 
 /// One step into the state tree. `0` and `"0"` are different keys.
+///
+/// Its serde form is for ranks of one release, and may change.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Key {
@@ -22,6 +24,8 @@ pub enum Key {
 }
 
 /// The keys that lead to a leaf. A string converts to a path of one key.
+///
+/// Its serde form is for ranks of one release, and may change.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyPath(Vec<Key>);
 

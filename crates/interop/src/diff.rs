@@ -170,7 +170,7 @@ impl Comparison<'_> {
                     saved
                         .copies_of(rank)
                         .next()
-                        .map(|(stack, row)| self.decode(side, stack.array, stack.row(row)))
+                        .map(|(stack, row)| self.readers[side].value(stack.array, stack.row(row)))
                         .transpose()
                 };
                 match (copy(0, a)?, copy(1, b)?) {
@@ -219,17 +219,12 @@ impl Comparison<'_> {
             Content::LargeValue(array)
                 if self.catalogs[side].arrays[*array].byte_len() <= MAX_DECODED_BYTES =>
             {
-                self.decode(side, *array, Region::whole(&self.catalogs[side].arrays[*array].shape))
+                self.readers[side]
+                    .value(*array, Region::whole(&self.catalogs[side].arrays[*array].shape))
                     .map(Some)
             }
             _ => Ok(None),
         }
-    }
-
-    fn decode(&self, side: usize, array: usize, region: Region) -> Result<Value> {
-        let mut bytes = Vec::new();
-        self.read(side, array, region, &mut bytes, &mut Scratch::default())?;
-        Ok(Value::decode(&bytes)?)
     }
 
     fn read(

@@ -9,6 +9,13 @@ use crate::{Dims, FlatCut, Kind, Layout, Mesh, Result, Rule, element_count, ensu
 ///
 /// Each tensor is saved under its own name and shape, so it loads into any other layout. The
 /// padding is never saved, and loads as zeros.
+///
+/// ```
+/// # use shardkeep_layout::{Flat, Mesh};
+/// let flat = Flat::new(&Mesh::new([("dp", 4)]), "dp").tensor("weight", [3, 5]).tensor("bias", [3]);
+/// assert_eq!(flat.range(3)?, 15..20); // 18 elements, padded to 20
+/// # Ok::<(), shardkeep_layout::LayoutError>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Flat {
     mesh: Mesh,

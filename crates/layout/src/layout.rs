@@ -16,6 +16,14 @@ use crate::{
 /// other constructors say what this rank alone holds.
 ///
 /// A layout is checked when it is used, so that a bad one gives the same error on every rank.
+///
+/// ```
+/// # use shardkeep_layout::{Layout, Mesh, Region};
+/// let layout = Layout::on(&Mesh::new([("dp", 2), ("tp", 2)])).split("dp", 0).split("tp", 1);
+/// let shard = layout.shard([5, 8], 3)?;
+/// assert!(shard.regions().eq([&Region::new([3, 4], [2, 4])]));
+/// # Ok::<(), shardkeep_layout::LayoutError>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Layout(pub(crate) Kind);
 

@@ -12,6 +12,15 @@ use crate::{Dims, LayoutError, MAX_DIMS, MAX_RANKS, Result, ensure, unravel};
 /// Ranks arranged along named axes, such as `dp=2,tp=4`. The last axis varies fastest.
 ///
 /// A mesh is checked when it is used, so that a bad one gives the same error on every rank.
+///
+/// Its serde form is for ranks of one release, and may change.
+///
+/// ```
+/// # use shardkeep_layout::Mesh;
+/// let mesh = Mesh::new([("dp", 2), ("tp", 4)]);
+/// assert_eq!(mesh.coordinates(6), Some(vec![1, 2]));
+/// assert_eq!("dp=2,tp=4".parse(), Ok(mesh));
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mesh {
     names: Arc<[String]>,

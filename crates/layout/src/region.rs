@@ -49,6 +49,8 @@ pub(crate) fn dot(left: &[usize], right: &[usize]) -> usize {
 }
 
 /// A box of a tensor: an offset and a length in each dimension.
+///
+/// Its serde form is for ranks of one release, and may change.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Region {
     offset: Dims,
@@ -62,7 +64,8 @@ impl Region {
     }
 
     /// All of a tensor of `shape`.
-    pub fn whole(shape: &[usize]) -> Self {
+    pub fn whole(shape: impl AsRef<[usize]>) -> Self {
+        let shape = shape.as_ref();
         Self { offset: smallvec![0; shape.len()], shape: shape.into() }
     }
 

@@ -51,6 +51,7 @@ impl Shard {
     }
 
     /// For each local element, its row-major position in the global tensor; `None` for padding.
+    #[doc(hidden)]
     pub fn global_indices(&self) -> Vec<Option<usize>> {
         let mut indices = vec![None; self.len()];
         let strides = row_major_strides(&self.global);
@@ -93,7 +94,7 @@ impl Shard {
         self.shape = smallvec![len];
         self.pieces.iter_mut().for_each(|piece| piece.origin += start);
         if !gap.is_empty() {
-            let region = Region::whole(&[gap.len()]);
+            let region = Region::whole([gap.len()]);
             self.padding.push(Piece { region, origin: gap.start, strides: smallvec![1] });
         }
     }

@@ -97,7 +97,10 @@ pub(crate) fn callback<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Resul
         work(py).map_err(|raised| {
             let told = errors(py)
                 .and_then(|it| it.call_method1("for_other_ranks", (raised.value(py),))?.extract());
-            let (kind, message) = told.unwrap_or_else(|_| (String::new(), raised.to_string()));
+            let (kind, message, raised) = match told {
+                Ok((kind, message, origin)) => (kind, message, PyErr::from_value(origin)),
+                Err(_) => (String::new(), raised.to_string(), raised),
+            };
             let is_ordinary = raised.is_instance_of::<PyException>(py);
             with_call(|call| {
                 *if is_ordinary { &mut call.cause } else { &mut call.interruption } = Some(raised)

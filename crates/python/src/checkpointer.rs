@@ -1,12 +1,11 @@
-//! The engine's checkpointer, holding on to its communicator.
+//! The engine's checkpointer, with its schedule and retention from keyword arguments.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shardkeep::{Best, Error, ErrorKind, Result, Retention, Schedule, Step};
+use shardkeep::{BestMode, Error, ErrorKind, Result, Retention, Schedule, Step};
 
 use crate::call;
 use crate::communicator::Communicator;
@@ -16,12 +15,9 @@ use crate::open::Open;
 use crate::options::{Options, duration, fold};
 use crate::report::{Pending, Report};
 
-/// The checkpointer borrows from the `Arc`, so it comes first and is dropped first.
-type Borrowing = (shardkeep::Checkpointer<'static>, Arc<shardkeep::Communicator>);
-
 #[pyclass(frozen, module = "shardkeep._native")]
 pub(crate) struct Checkpointer {
-    inner: Open<Borrowing>,
+    inner: Open<shardkeep::Checkpointer>,
     comm: Py<Communicator>,
 }
 
@@ -33,8 +29,7 @@ fn apply(
     Ok(Some(match name {
         "every_steps" => (schedule.every_steps(value.extract()?), retention),
         "every_seconds" => (schedule.every(duration(value)?), retention),
-        "every_epoch" if value.is_truthy()? => (schedule.every_epoch(), retention),
-        "every_epoch" => (schedule, retention),
+        "every_epoch" => (schedule.every_epoch(value.is_truthy()?), retention),
         "on_signals" => (schedule.on_signals(value.extract()?), retention),
         "background" => (schedule.background(value.extract()?), retention),
         "keep_last" => (schedule, retention.keep_last(value.extract()?)),
@@ -42,8 +37,8 @@ fn apply(
         "keep_every" => (schedule, retention.keep_every(value.extract()?)),
         "keep_best" => (schedule, retention.keep_best(value.extract()?)),
         "best_mode" => match value.extract()? {
-            "min" => (schedule, retention.best_is(Best::Lowest)),
-            "max" => (schedule, retention.best_is(Best::Highest)),
+            "min" => (schedule, retention.best_mode(BestMode::Min)),
+            "max" => (schedule, retention.best_mode(BestMode::Max)),
             _ => return Err(PyTypeError::new_err("choose 'min' or 'max'")),
         },
         _ => return Ok(None),
@@ -54,8 +49,7 @@ impl Checkpointer {
     fn run<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut shardkeep::Checkpointer<'static>, &shardkeep::Communicator) -> Result<T>
-        + Send,
+        work: impl FnOnce(&mut shardkeep::Checkpointer, &shardkeep::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         if self.comm.get().is_broken() {
             let message = "the ranks lost each other in an earlier call; make a new checkpointer and resume, or use `save`";
@@ -63,13 +57,8 @@ impl Checkpointer {
         }
         self.comm.get().run(py, |comm| {
             self.inner.with(|inner| {
-                work(
-                    &mut inner
-                        .as_mut()
-                        .ok_or_else(|| Error::invalid("the checkpointer is closed"))?
-                        .0,
-                    comm,
-                )
+                let closed = || Error::invalid("the checkpointer is closed");
+                work(inner.as_mut().ok_or_else(closed)?, comm)
             })
         })
     }
@@ -87,11 +76,8 @@ impl Checkpointer {
         policy: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
         let (schedule, retention) = fold((Schedule::new(), Retention::new()), policy, apply)?;
-        let inner = comm.get().run(py, |comm| {
-            // SAFETY: the checkpointer is stored with a clone of the `Arc`, which outlives it.
-            let borrowed = unsafe { &*Arc::as_ptr(comm) };
-            Ok((options.0.checkpointer(borrowed, run, schedule, retention)?, comm.clone()))
-        })?;
+        let inner =
+            comm.get().run(py, |comm| options.0.checkpointer(comm, run, schedule, retention))?;
         Ok(Self { inner: Open::new(inner), comm })
     }
 
@@ -138,9 +124,8 @@ impl Checkpointer {
     /// Collective. Returns whether a stop was asked for too late.
     fn finish(&self, py: Python<'_>) -> PyResult<bool> {
         self.comm.get().run(py, |_| {
-            self.inner.with(|inner| {
-                inner.take().map_or(Ok(false), |(inner, _comm)| Ok(inner.finish()?.stop))
-            })
+            self.inner
+                .with(|inner| inner.take().map_or(Ok(false), |inner| Ok(inner.finish()?.stop)))
         })
     }
 

@@ -56,25 +56,21 @@ impl Listening {
 
 #[pyclass(frozen, module = "shardkeep._native")]
 pub(crate) struct Communicator {
-    comm: Open<Arc<shardkeep::Communicator>>,
+    comm: Open<shardkeep::Communicator>,
     rank: usize,
     is_broken: AtomicBool,
 }
 
 impl Communicator {
     fn new(comm: shardkeep::Communicator) -> Self {
-        Self {
-            rank: comm.rank(),
-            comm: Open::new(Arc::new(comm)),
-            is_broken: AtomicBool::new(false),
-        }
+        Self { rank: comm.rank(), comm: Open::new(comm), is_broken: AtomicBool::new(false) }
     }
 
     /// Does `work` without the GIL, as the only call on this communicator.
     pub(crate) fn run<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&Arc<shardkeep::Communicator>) -> Result<T> + Send,
+        work: impl FnOnce(&shardkeep::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         let closed = || Error::new(ErrorKind::Communication, "the ranks' connection is closed");
         call::run(py, || {

@@ -38,7 +38,7 @@ impl Layout {
     /// Replicated on a mesh such as `{"dp": 2, "tp": 4}`, whose last axis varies fastest. `ranks`
     /// puts the mesh on a part of the job, or in another order.
     #[staticmethod]
-    #[pyo3(signature = (mesh, ranks=None))]
+    #[pyo3(signature = (mesh, *, ranks=None))]
     fn on(mesh: &Bound<'_, PyDict>, ranks: Option<Dims>) -> PyResult<Self> {
         Ok(shardkeep::Layout::on(&self::mesh(mesh, ranks)?).into())
     }
@@ -129,6 +129,18 @@ impl Layout {
         let flat = shapes.into_iter().fold(flat, |flat, shape| flat.tensor("", shape));
         let flat = multiple.into_iter().fold(flat, Flat::pad_to_multiple);
         Ok(flat.members().map(|(_, _, layout)| layout.into()).collect())
+    }
+
+    fn __repr__(&self) -> String {
+        self.inner.mesh().map_or("<Layout of this rank>".into(), |it| format!("<Layout on {it}>"))
+    }
+
+    fn __copy__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<'_, PyAny>) -> Py<Self> {
+        this
     }
 
     fn __eq__(&self, other: &Self) -> bool {

@@ -94,17 +94,12 @@ fn offers<'py>(
     PyList::new(py, leaves.iter().map(offer).collect::<PyResult<Vec<_>>>()?)
 }
 
-/// The leaves of the checkpoint at `path`, as one rank of a job would see them.
+/// The leaves of the checkpoint at `path`, as a lone rank would see them.
 #[pyfunction]
-pub(crate) fn describe(
-    py: Python<'_>,
-    path: PathBuf,
-    rank: usize,
-    world_size: usize,
-) -> PyResult<Bound<'_, PyList>> {
+pub(crate) fn describe(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyList>> {
     let catalog = call::run(py, || {
         let (comm, options) = (Communicator::solo(), shardkeep::Options::new());
         Ok(Checkpoint::open(&mut Team::open(&comm, &options, "a look")?, &path)?.manifest.catalog)
     })?;
-    offers(py, &catalog, &catalog.leaves, rank, world_size)
+    offers(py, &catalog, &catalog.leaves, 0, 1)
 }

@@ -47,7 +47,7 @@ impl Mask {
         shape: Vec<usize>,
     ) -> PyResult<Self> {
         let dropout = Dropout::new(p, seed, layer).map_err(|error| invalid(py, error))?;
-        let rows = rows.into_iter().map(|(sample, call)| Row { sample, call }).collect();
+        let rows = rows.into_iter().map(|(sample, call)| Row::new(sample, call)).collect();
         Ok(Self { dropout, step, rows, shape })
     }
 

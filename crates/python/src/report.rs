@@ -122,5 +122,5 @@ pub(crate) fn ls(py: Python<'_>, run: PathBuf) -> PyResult<Vec<Saved>> {
         is_best: it.is_best,
         problem: it.problem,
     };
-    Ok(call::run(py, || shardkeep::list(run))?.into_iter().map(saved).collect())
+    Ok(call::run(py, || shardkeep::ls(run))?.into_iter().map(saved).collect())
 }

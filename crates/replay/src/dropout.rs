@@ -18,6 +18,16 @@ const LANES: usize = 64;
 const ELEMENTS_PER_THREAD: usize = 1 << 18;
 
 /// The dropout of one layer.
+///
+/// ```
+/// # use shardkeep_replay::Dropout;
+/// let dropout = Dropout::new(0.5, 0, "mlp")?;
+/// let (mut batch, mut alone) = ([0.0; 2 * 16], [0.0; 16]);
+/// dropout.fill(100, &[7.into(), 42.into()], &[16], 2.0, &mut batch)?;
+/// dropout.fill(100, &[42.into()], &[16], 2.0, &mut alone)?;
+/// assert_eq!(batch[16..], alone); // A sample has its mask, whichever batch it is in.
+/// # Ok::<(), shardkeep_replay::ReplayError>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dropout {
     key: u64,
@@ -27,11 +37,19 @@ pub struct Dropout {
 
 /// What a row of a batch is. A sample's index converts to one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Row {
     /// The sample's index in the whole dataset.
     pub sample: u64,
     /// How often the sample has passed this layer before, in this step.
     pub call: u64,
+}
+
+impl Row {
+    /// `sample`, which has passed the layer `call` times before in this step.
+    pub fn new(sample: u64, call: u64) -> Self {
+        Self { sample, call }
+    }
 }
 
 impl From<u64> for Row {

@@ -1,7 +1,6 @@
-//! Random numbers by address: the order of samples, and dropout masks.
+//! Sample order and dropout masks as pure functions, which `shardkeep::replay` exports.
 //!
-//! Each is a pure function of its arguments, so nothing has to be saved, a resumed run seeks at
-//! once, and the number of ranks does not matter. Every result stays the same in later releases.
+//! Resumed runs depend on every result, so none may change.
 
 #![forbid(unsafe_code)]
 

@@ -7,6 +7,14 @@ const ROUNDS: u64 = 8;
 const LEAST_HALF_BITS: u32 = 4;
 
 /// One epoch of a dataset. It takes no memory, whatever the dataset's length.
+///
+/// ```
+/// # use shardkeep_replay::SampleOrder;
+/// let order = SampleOrder::shuffled(5, 0, 3);
+/// let mut samples = Vec::from_iter((0..).map_while(|position| order.sample(position)));
+/// samples.sort();
+/// assert_eq!(samples, [0, 1, 2, 3, 4]);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SampleOrder {
     len: u64,

@@ -81,7 +81,7 @@ fn a_mask_is_philox_at_each_elements_coordinates_on_any_number_of_threads() {
 #[test]
 fn each_part_of_the_address_gives_an_independent_mask() {
     let at = |seed, layer, step, sample, call| {
-        mask(Dropout::new(0.5, seed, layer).unwrap(), step, &[Row { sample, call }], &[100, 100])
+        mask(Dropout::new(0.5, seed, layer).unwrap(), step, &[Row::new(sample, call)], &[100, 100])
     };
     let masks = [
         (0, "a", 0, 0, 0),
@@ -119,7 +119,7 @@ fn the_ends_of_the_range_keep_all_or_nothing_and_bad_arguments_are_errors() {
 fn results_are_pinned() {
     let order = SampleOrder::shuffled(10, 1, 2);
     let dropout = Dropout::new(0.5, 1, "blocks.0.dropout").unwrap();
-    let bits = mask(dropout, 2, &[Row { sample: 3, call: 4 }], &[2, 1, 1, 2, 12]);
+    let bits = mask(dropout, 2, &[Row::new(3, 4)], &[2, 1, 1, 2, 12]);
     let bits: String = bits.iter().map(u8::to_string).collect();
     assert_eq!(
         (

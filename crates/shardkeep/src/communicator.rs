@@ -1,17 +1,18 @@
 //! The ranks that make a call together.
 
 use std::panic::resume_unwind;
+use std::sync::Arc;
 
 use crate::background::Background;
 use crate::engine::SharedFabric;
 
 /// One rank's connection to the others. All ranks make the same calls on it, in the same order.
 ///
-/// Dropping it waits for its background save.
+/// Dropping it waits for its background save, unless a [`Checkpointer`](crate::Checkpointer) still uses it.
 pub struct Communicator {
-    pub(crate) background: Background,
-    pub(crate) channel: shardkeep_comm::Communicator,
-    pub(crate) fabric: SharedFabric,
+    pub(crate) background: Arc<Background>,
+    pub(crate) channel: Arc<shardkeep_comm::Communicator>,
+    pub(crate) fabric: Arc<SharedFabric>,
 }
 
 impl Communicator {
@@ -83,10 +84,16 @@ impl Communicator {
     #[doc(hidden)]
     pub fn on(channel: shardkeep_comm::Communicator) -> Self {
         Self {
-            background: Background::new(channel.fork("background")),
-            channel,
-            fabric: SharedFabric::default(),
+            background: Arc::new(Background::new(channel.fork("background"))),
+            channel: Arc::new(channel),
+            fabric: Arc::default(),
         }
+    }
+
+    /// Not `Clone`, because calls from two threads would come in no fixed order.
+    pub(crate) fn share(&self) -> Self {
+        let Self { background, channel, fabric } = self;
+        Self { background: background.clone(), channel: channel.clone(), fabric: fabric.clone() }
     }
 }
 

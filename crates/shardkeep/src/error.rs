@@ -13,6 +13,8 @@ use shardkeep_layout::LayoutError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, and where. All ranks of a collective call get the same one.
+///
+/// Its serde form is for ranks of one release, and may change.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
@@ -45,7 +47,7 @@ pub enum ErrorKind {
     /// There is no checkpoint at the path, or no such name in a tree.
     NotFound,
     /// The system refused: a full disk, say, or a missing permission. The call can be repeated.
-    Io,
+    Storage,
     /// A rank left or stayed silent past the timeout. The communicator is unusable.
     Communication,
     /// Another job has taken over the folder.
@@ -62,10 +64,10 @@ impl Error {
         self.kind
     }
 
-    /// For an [`Io`](ErrorKind::Io) error, the system's reason, such as `StorageFull`, or else `Other`.
+    /// For a [`Storage`](ErrorKind::Storage) error, the system's reason, such as `StorageFull`, or else `Other`.
     pub fn io_kind(&self) -> Option<io::ErrorKind> {
         let cause = self.cause.and_then(|at| CAUSES.get(at).copied());
-        (self.kind == ErrorKind::Io).then_some(cause.unwrap_or(io::ErrorKind::Other))
+        (self.kind == ErrorKind::Storage).then_some(cause.unwrap_or(io::ErrorKind::Other))
     }
 }
 
@@ -93,7 +95,7 @@ impl Error {
 
     fn system(action: impl Display, error: io::Error) -> Self {
         let cause = CAUSES.iter().position(|&kind| kind == error.kind());
-        Self { cause, ..Self::new(ErrorKind::Io, format!("cannot {action}: {error}")) }
+        Self { cause, ..Self::new(ErrorKind::Storage, format!("cannot {action}: {error}")) }
     }
 
     /// Says what the error is about.

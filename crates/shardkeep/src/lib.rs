@@ -33,7 +33,8 @@
 //! ```
 //!
 //! The feature `mpi` adds MPI ranks, `cuda` tensors on GPUs and NCCL, and `s3` paths like
-//! `s3://bucket/key`.
+//! `s3://bucket/key`. `mpi` means the mpi crate 0.8 and `cuda` cudarc 0.19, for good: later versions
+//! of them will come as further features.
 //!
 //! An error on one rank is the same error on all of them. The functions here use default settings,
 //! and [`Options`] has each of them as a method.
@@ -47,6 +48,8 @@ mod engine;
 mod error;
 mod exchange;
 mod load;
+mod machine;
+mod message;
 mod options;
 mod report;
 mod restore;
@@ -69,20 +72,27 @@ pub use half::{bf16, f16};
 pub use mpi;
 pub use options::{Compression, Options};
 pub use report::Report;
-pub use run::{Best, Checkpointer, Finished, Resumed, Retention, Saved, Schedule, Step, Stepped};
+pub use run::{
+    BestMode, Checkpointer, Finished, Resumed, Retention, Saved, Schedule, Step, Stepped,
+};
 pub use shardkeep_format::{DType, Key, KeyPath};
 pub use shardkeep_layout::{Flat, Layout, LayoutError, Mesh, Region, Shard};
-pub use shardkeep_replay as replay;
 pub use state::{Buffer, Element, State, ValueRef};
 pub use tree::{Tensor, Tree};
+
+/// Random numbers by address: the order of samples, and dropout masks.
+///
+/// Each is a pure function of its arguments, so nothing has to be saved, a resumed run seeks at
+/// once, and the number of ranks does not matter. Every result stays the same in later releases.
+pub mod replay {
+    pub use shardkeep_replay::{Dropout, ReplayError, Row, SampleOrder};
+}
 
 /// What shardkeep's other crates build on. It changes without notice.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::agree::simulate_agreement;
-    pub use crate::checkpoint::{
-        Checkpoint, Lineage, MANIFEST, Verdict, checkpoints_in, publish, verify,
-    };
+    pub use crate::checkpoint::{Checkpoint, Lineage, MANIFEST, checkpoints_in, publish, verify};
     pub use crate::engine::{
         BlockMut, Extent, Nccl, Reader, Scratch, Source, Want, batches, files_of, spread_replicas,
     };
@@ -93,6 +103,13 @@ pub mod internal {
     pub use crate::team::Team;
     pub use crate::tree::Placer;
 }
+
+/// Programs move these between threads, so no release may take that away.
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<(Checkpointer, Communicator, Error, Layout, Options, PendingSave, Report)>();
+    is_shareable::<(Flat, Mesh, Retention, Saved, Schedule, Shard, Tree)>();
+};
 
 /// Saves every rank's part of a state into the folder `path`. Collective.
 ///
@@ -129,8 +146,9 @@ pub fn read(path: impl AsRef<Path>) -> Result<Tree> {
 }
 
 /// The checkpoints in a run folder, by step.
-pub fn list(run: impl AsRef<Path>) -> Result<Vec<Saved>> {
-    Options::new().list(run)
+#[doc(alias = "list")]
+pub fn ls(run: impl AsRef<Path>) -> Result<Vec<Saved>> {
+    Options::new().ls(run)
 }
 
 /// Assembles the whole state on rank `root`. The other ranks get `None`. Collective.

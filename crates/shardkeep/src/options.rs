@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardkeep_format::{Catalog, Leaf};
 use shardkeep_store::{AnyStore, LocalStore, Store};
 
 use crate::Result;
 use crate::engine::Nccl;
 use crate::error::ensure;
-use crate::restore::select;
 use crate::tree::Placer;
 
 /// Whether chunks are compressed. Compression is lossless.
@@ -28,7 +26,8 @@ pub enum Compression {
 /// Told the bytes done and the bytes to do, on this rank.
 type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
-/// Settings, with each call as a method. A call ignores the settings that do not concern it.
+/// Settings, with each call as a method. A call ignores the settings that do not concern it,
+/// but a save refuses `only`, `subtree` and `rename`, because it writes all of its state.
 ///
 /// ```no_run
 /// # let (comm, mut state) = (shardkeep::Communicator::solo(), shardkeep::State::new());
@@ -71,12 +70,6 @@ pub(crate) struct Choice {
     pub(crate) subtree: Option<String>,
     pub(crate) rename: Vec<(String, String)>,
     pub(crate) only: Vec<String>,
-}
-
-impl Choice {
-    pub(crate) fn apply(&self, catalog: &Catalog) -> Result<Vec<Leaf>> {
-        select(catalog, self.subtree.as_deref(), &self.rename, &self.only)
-    }
 }
 
 impl Default for Options {

@@ -12,6 +12,8 @@ use shardkeep_store::Files;
 
 use crate::courier::Courier;
 use crate::error::ensure;
+use crate::machine::place;
+use crate::message::{decode, encode, joined};
 use crate::{Communicator, Error, Options, Report, Result};
 
 /// More would only contend for the memory bus.
@@ -255,44 +257,4 @@ impl Opening {
         }
         Ok(self.crowds)
     }
-}
-
-/// Identifies this host.
-pub(crate) fn host() -> u64 {
-    shardkeep_format::checksum(rustix::system::uname().nodename().to_bytes()) as u64
-}
-
-/// Identifies this host, and the cores that this thread may run on.
-fn place() -> u64 {
-    let mut place = host().to_le_bytes().to_vec();
-    #[cfg(target_os = "linux")]
-    if let Ok(cores) = rustix::thread::sched_getaffinity(None) {
-        place.extend((0..rustix::thread::CpuSet::MAX_CPU).map(|core| u8::from(cores.is_set(core))));
-    }
-    shardkeep_format::checksum(&place) as u64
-}
-
-/// Repeats `attempt`, which waits for the time that it is given, unless this thread is interrupted.
-pub(crate) fn wait_for<T>(mut attempt: impl FnMut(Duration) -> Option<T>) -> Result<T> {
-    loop {
-        if let Some(result) = attempt(Duration::from_millis(50)) {
-            return Ok(result);
-        }
-        ensure!(!shardkeep_comm::is_interrupted(), "the wait was interrupted");
-    }
-}
-
-pub(crate) fn joined<T>(mut left: Vec<T>, right: Vec<T>) -> Vec<T> {
-    left.extend(right);
-    left
-}
-
-pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(message).expect("messages are plain data")
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let unreadable =
-        |_| Error::invalid("a rank's message is unreadable; do all ranks run the same release?");
-    postcard::from_bytes(bytes).map_err(unreadable)
 }

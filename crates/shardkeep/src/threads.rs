@@ -1,6 +1,10 @@
-//! Starting threads that work beside the caller.
+//! Starting threads that work beside the caller, and waiting for them.
 
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use crate::Result;
+use crate::error::ensure;
 
 /// The thread gets its usual share of the cores, but waking it never takes one from the caller,
 /// whose wait would grow by a whole time slice. Threads that it starts are alike.
@@ -20,4 +24,14 @@ pub(crate) fn spawn_beside(
         std::thread::yield_now();
         work();
     })
+}
+
+/// Repeats `attempt`, which waits for the time that it is given, unless this thread is interrupted.
+pub(crate) fn wait_for<T>(mut attempt: impl FnMut(Duration) -> Option<T>) -> Result<T> {
+    loop {
+        if let Some(result) = attempt(Duration::from_millis(50)) {
+            return Ok(result);
+        }
+        ensure!(!shardkeep_comm::is_interrupted(), "the wait was interrupted");
+    }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use shardkeep::internal::{BlockMut, Reader, Scratch, Source, Team, Want, select, some_of};
-use shardkeep::{DType, Error, KeyPath, Region, Result};
+use shardkeep::internal::{Reader, Source, Team, select, some_of};
+use shardkeep::{Error, KeyPath, Region, Result};
 use shardkeep_format::{Catalog, Content, Leaf, Reason, Value, can_cast};
 use shardkeep_layout::Dims;
 
@@ -85,13 +85,7 @@ fn value_of(
         }
         _ => None,
     };
-    let Some((array, region)) = encoded else { return Ok(None) };
-    let mut bytes = vec![0; region.len()];
-    reader.fill(
-        vec![Want { array, into: BlockMut::dense(DType::U8, region, &mut bytes) }],
-        &mut Scratch::default(),
-    )?;
-    Ok(Some(Value::decode(&bytes)?))
+    encoded.map(|(array, region)| reader.value(array, region)).transpose()
 }
 
 /// The rank whose copy of a buffer stands for all.

@@ -22,6 +22,7 @@ from ._errors import (
     SupersededError,
     UnsupportedError,
 )
+from ._exports import publish
 from ._native import VERSION as __version__
 from ._native import Layout
 from ._pending import PendingSave
@@ -61,3 +62,6 @@ __all__ = [
     "save",
     "scatter",
 ]
+
+publish(__name__)
+del publish

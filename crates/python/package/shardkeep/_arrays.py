@@ -10,7 +10,8 @@ import numpy as np
 
 from ._errors import InvalidError
 
-_NUMPY_DTYPES = {np.dtype(code).name for code in "?bBhHiIlLefdFD"}
+# Those that the format has, by name.
+NUMPY_TYPES = {np.dtype(code).name: np.dtype(code).type for code in "?bBhHiIlLefdFD"}
 
 
 class Memory(NamedTuple):
@@ -63,7 +64,7 @@ def memory_of(local: Any, copies: Copies) -> Memory:
 @functools.cache
 def with_torch(module: str) -> Any:
     """One of the modules that import torch. An `import` is too slow to run for each leaf."""
-    return importlib.import_module(f"shardkeep.torch.{module}")
+    return importlib.import_module(f"shardkeep._torch.{module}")
 
 
 def _numpy_memory(array: np.ndarray[Any, Any], copies: Copies) -> Memory:
@@ -85,35 +86,3 @@ def _numpy_memory(array: np.ndarray[Any, Any], copies: Copies) -> Memory:
         copy = array.astype(array.dtype.newbyteorder("="), order="C")
         copies[key] = lying_in(copy, lambda: np.copyto(array, copy))
     return copies[key]
-
-
-def _library(dtype: str, framework: str) -> tuple[Any, Any]:
-    """The library to give a saved tensor to, and its dtype there."""
-    if framework != "torch" and dtype in _NUMPY_DTYPES:
-        return np, np.dtype(dtype)
-    if framework == "numpy" and hasattr(sys.modules.get("ml_dtypes"), dtype):
-        return np, np.dtype(dtype)
-    try:
-        import torch
-    except ImportError:
-        if dtype in _NUMPY_DTYPES:
-            return np, np.dtype(dtype)
-        raise InvalidError(f"numpy has no {dtype}; install torch to read such tensors") from None
-    return torch, getattr(torch, dtype)
-
-
-def empty(dtype: str, shape: tuple[int, ...], framework: str) -> Any:
-    library, element = _library(dtype, framework)
-    return (
-        library.empty(shape, dtype=element, device="cpu")
-        if library is not np
-        else np.empty(shape, element)
-    )
-
-
-def over(buffer: Any, dtype: str, shape: list[int], framework: str) -> Any:
-    """A tensor whose elements are the bytes of `buffer`."""
-    if 0 in shape:
-        return empty(dtype, tuple(shape), framework)
-    library, element = _library(dtype, framework)
-    return library.frombuffer(buffer, dtype=element).reshape(shape)

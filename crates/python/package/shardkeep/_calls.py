@@ -1,65 +1,28 @@
 """The verbs. All but `read` and `ls` are collective: all ranks make them, in the same order."""
 
 import functools
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from . import _native
 from ._errors import InvalidError
-from ._gpus import Placement
-from ._groups import group_of
 from ._leaves import Leaves
 from ._loader import Loader
 from ._pending import PendingSave
-from ._ranks import Ranks, Timeout, connected
+from ._ranks import Ranks
 from ._report import Report, Saved, logged, report_of
 from ._saver import Saver
-from ._whole import tree_of
-
-AnyPath = str | os.PathLike[str]
-Only = str | Sequence[str] | None
-
-
-class Settings(TypedDict, total=False):
-    """What every call takes."""
-
-    # How long a rank may be silent before the others fail. Progress renews it. 10 minutes.
-    timeout: Timeout
-    # The bytes that a rank may use beside the state. 256 MiB.
-    memory: int
-    # The cores that a rank keeps busy. By default, ranks share those that they may run on.
-    threads: int
-    # Whether large transfers bypass the page cache. They do by default.
-    direct_io: bool
-    # With `False`, only rank 0 touches the folder, and the others' shards stream through it.
-    shared_folder: bool
-    # A save reads its files back before it commits, and a load hashes its targets afterwards.
-    # By default, only what is loaded into a GPU is checked.
-    verify: bool
-
-
-class SaveSettings(Settings, total=False):
-    compression: Literal["auto", "none", "zstd"]
-    # Compares every byte of large replicas in a DTensor or a regular layout, not a sample.
-    compare_replicas_fully: bool
-
-
-class ExchangeSettings(Settings, total=False):
-    # By default, CUDA tensors move over NCCL if they can, and else through the host with a note.
-    # `True` makes the latter an error, and `False` never uses NCCL.
-    nccl: bool
-
-
-def prefixes(only: Only) -> list[str]:
-    if only is not None and not only:
-        raise InvalidError("`only` is empty, so nothing would be loaded")
-    return [only] if isinstance(only, str) else list(only or ())
-
-
-def prepare(group: Any, settings: Mapping[str, Any], **more: Any) -> tuple[Ranks, _native.Options]:
-    options = _native.Options(**settings, **more)
-    return connected(group_of(group), settings.get("timeout")), options
+from ._settings import (
+    AnyPath,
+    ExchangeSettings,
+    Only,
+    SaveSettings,
+    Settings,
+    options_of,
+    prefixes,
+    prepare,
+)
+from ._whole import Placement, tree_of
 
 
 def save(
@@ -75,7 +38,7 @@ def save(
     It returns once the checkpoint is durable. An older one there is replaced atomically. The step
     that is recorded is `step`, or else the state's value of that name.
     """
-    ranks, options = prepare(group, settings, step=step)
+    ranks, options = prepare(group, SaveSettings, settings, step=step)
     saver = Saver(state, ranks)
     fields = ranks.native.save(saver, path, options)
     return logged("saved", report_of(fields, saver.notes), ranks.rank)
@@ -93,7 +56,7 @@ def async_save(
 
     It first waits for the group's previous background save, and raises that one's failure.
     """
-    ranks, options = prepare(group, settings, step=step)
+    ranks, options = prepare(group, SaveSettings, settings, step=step)
     saver = Saver(state, ranks)
     return PendingSave(ranks.native.async_save(saver, path, options), saver.notes, ranks.rank)
 
@@ -121,17 +84,23 @@ def load(
     """
     chosen, names = prefixes(only), dict(rename or {})
     choice = {"strict": strict, "cast": cast, "only": chosen, "subtree": subtree, "rename": names}
-    ranks, options = prepare(group, settings, **choice)
+    ranks, options = prepare(group, Settings, settings, **choice)
     loader = Loader(state, ranks, strict=strict, cast=cast, only=chosen)
     fields = ranks.native.load(loader, path, options)
     return logged("loaded", report_of(fields, loader.notes), ranks.rank)
 
 
 def read(
-    path: AnyPath, *, only: Only = None, subtree: str | None = None, **settings: Unpack[Settings]
+    path: AnyPath,
+    *,
+    only: Only = None,
+    subtree: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    **settings: Unpack[Settings],
 ) -> Any:
     """Reads a checkpoint into this process, as a tree of whole tensors and values."""
-    options = _native.Options(only=prefixes(only), subtree=subtree, **settings)
+    names = dict(rename or {})
+    options = options_of(Settings, settings, only=prefixes(only), subtree=subtree, rename=names)
     return tree_of(_native.read(path, options))
 
 
@@ -152,7 +121,7 @@ def gather(
 
     Torch tensors are on the CPU, or on `device`. Per-rank ones are always on the CPU.
     """
-    ranks, options = prepare(group, settings)
+    ranks, options = prepare(group, ExchangeSettings, settings)
     return _assemble(state, _checked(root, ranks), device, ranks, options)
 
 
@@ -160,16 +129,19 @@ def all_gather(
     state: Any, *, device: Any = None, group: Any = None, **settings: Unpack[ExchangeSettings]
 ) -> Any:
     """The whole tree, on every rank."""
-    return _assemble(state, None, device, *prepare(group, settings))
+    return _assemble(state, None, device, *prepare(group, ExchangeSettings, settings))
 
 
 def _assemble(
     state: Any, root: int | None, device: Any, ranks: Ranks, options: _native.Options
 ) -> Any:
     placement = None if device is None else Placement(device, Leaves(ranks))
-    whole = ranks.native.gather(Saver(state, ranks), root, placement, options)
+    saver = Saver(state, ranks)
+    whole = ranks.native.gather(saver, root, placement, options)
     placed = placement.tensors if placement else {}
-    return whole and tree_of(whole, placed, logs=ranks.rank == (root or 0))
+    return whole and tree_of(
+        (whole[0], whole[1] + saver.notes), placed, logs=ranks.rank == (root or 0)
+    )
 
 
 def scatter(
@@ -208,14 +180,14 @@ def _move(
     group: Any,
     settings: Settings,
 ) -> Report:
-    ranks, options = prepare(group, settings, strict=strict, cast=cast)
+    ranks, options = prepare(group, ExchangeSettings, settings, strict=strict, cast=cast)
     if root is not None and ranks.rank != _checked(root, ranks):
         source = {}
-    sources = functools.cache(Saver(source, ranks))
+    sources = functools.cache(saver := Saver(source, ranks))
     loader = Loader(into, ranks, strict=strict, cast=cast, sources=sources)
     fields = ranks.native.redistribute(sources, loader, root, options)
     verb = "redistributed" if root is None else "scattered"
-    return logged(verb, report_of(fields, loader.notes), ranks.rank)
+    return logged(verb, report_of(fields, saver.notes + loader.notes), ranks.rank)
 
 
 def _checked(root: int, ranks: Ranks) -> int:

@@ -9,13 +9,13 @@ from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 
 from . import _native
-from ._calls import AnyPath, Only, SaveSettings, prefixes, prepare
 from ._errors import InvalidError
 from ._leaves import Leaf
 from ._loader import Loader
 from ._pending import PendingSave
 from ._report import Report, logged, report_of
 from ._saver import Saver
+from ._settings import AnyPath, Only, SaveSettings, prefixes, prepare
 
 
 class Checkpointer:
@@ -31,7 +31,8 @@ class Checkpointer:
     parameters included, and each optimizer's next step waits for the copy. Call `fence` before
     changing those tensors in any other way. With `background` off, saves make no copy, and block.
 
-    `strict`, `cast`, `only` and `rename` apply to `resume`, as in `load`.
+    `strict`, `cast`, `only`, `subtree` and `rename` apply to `resume`, as in `load`.
+    `resumed` is the report of the last `resume` that found a checkpoint, or `None`.
     """
 
     def __init__(
@@ -53,15 +54,22 @@ class Checkpointer:
         strict: bool = True,
         cast: bool = False,
         only: Only = None,
+        subtree: str | None = None,
         rename: Mapping[str, str] | None = None,
         group: Any = None,
         **settings: Unpack[SaveSettings],
     ) -> None:
         self._state = state
-        # The report of the last `resume` that found a checkpoint.
         self.resumed: Report | None = None
         self._choice: dict[str, Any] = {"strict": strict, "cast": cast, "only": prefixes(only)}
-        self._ranks, options = prepare(group, settings, rename=dict(rename or {}), **self._choice)
+        self._ranks, options = prepare(
+            group,
+            SaveSettings,
+            settings,
+            subtree=subtree,
+            rename=dict(rename or {}),
+            **self._choice,
+        )
         self._native = _native.Checkpointer(
             self._ranks.native,
             run,

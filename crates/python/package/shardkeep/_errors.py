@@ -51,7 +51,7 @@ _CLASSES: dict[str, type[Error]] = {
     "Mismatch": MismatchError,
     "Corrupt": CorruptError,
     "NotFound": NotFoundError,
-    "Io": StorageError,
+    "Storage": StorageError,
     "Communication": CommunicationError,
     "Superseded": SupersededError,
     "Unsupported": UnsupportedError,
@@ -66,8 +66,6 @@ _REASONS = {
     "TimedOut": errno.ETIMEDOUT,
     "StaleNetworkFileHandle": errno.ESTALE,
 }
-for _class in (Error, *_CLASSES.values()):
-    _class.__module__ = "shardkeep"
 
 
 def make(kind: str, message: str, reason: str | None) -> Error:
@@ -78,8 +76,9 @@ def make(kind: str, message: str, reason: str | None) -> Error:
     return error
 
 
-def for_other_ranks(raised: BaseException) -> tuple[str, str]:
-    """What the other ranks hear of an exception: its kind, and its message."""
+def for_other_ranks(raised: BaseException) -> tuple[str, str, BaseException]:
+    """What the other ranks hear of an exception, its kind and message, and what it began with."""
     message = str(raised) if isinstance(raised, Error) else f"{type(raised).__name__}: {raised}"
     kinds = (kind for kind in ("Mismatch", "Device") if isinstance(raised, _CLASSES[kind]))
-    return next(kinds, "Invalid"), message
+    origin = raised.__cause__ if isinstance(raised, Error) else None
+    return next(kinds, "Invalid"), message, origin or raised

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from ._arrays import Copies, Memory, is_tensor, memory_of, with_torch
 from ._errors import Error, InvalidError
 from ._native import Layout, Slot
 from ._paths import Path, name
+from ._ranks import Ranks
 from ._wrappers import Sharded
-
-if TYPE_CHECKING:
-    from ._ranks import Ranks
 
 WHOLE, PER_RANK = Layout._whole(), Layout._per_rank()
 # Smaller tensors take less time to copy than to watch.
@@ -101,7 +99,7 @@ def _sizes(numbers: Iterable[int], what: str) -> tuple[int, ...]:
 class Leaves:
     """Collects a state's leaves, and finds those that are one tensor."""
 
-    def __init__(self, ranks: "Ranks") -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         # Many DTensors have the same mesh and placements.
         self.layouts: dict[Hashable, Layout] = {}

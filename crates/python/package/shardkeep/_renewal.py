@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import empty, torch_if_imported
+from ._allocation import empty
+from ._arrays import torch_if_imported
 from ._offers import Offer
 
 _BUDGET_BYTES = 128 << 20

@@ -9,7 +9,7 @@ from typing import Any
 log = logging.getLogger("shardkeep")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What a call did. Times are this rank's, in seconds."""
 
@@ -37,7 +37,7 @@ class Report:
         return "\n  note: ".join([_figures(self), *self.notes])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Saved:
     """One checkpoint of a run. What its manifest would tell is `None` if that cannot be read."""
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._arrays import is_tensor
 from ._errors import InvalidError
@@ -10,19 +10,17 @@ from ._generators import GLOBAL_KEY, Generator, generator_of, global_generators
 from ._leaves import Leaf, ValueLeaf, about
 from ._native import Slot
 from ._paths import children, is_key, name
+from ._ranks import Ranks
 from ._values import is_container
 from ._walk import Spot, Walk, check_root, has_usable_keys, is_stateful, is_stream, plain
 from ._wrappers import Flat, GlobalRng, Merged, PerRank, RankCopies, Sharded
-
-if TYPE_CHECKING:
-    from ._ranks import Ranks
 
 
 class Saver(Walk):
     """With `overlap`, the copy of what optimizers change is deferred."""
 
     def __init__(
-        self, state: Any, ranks: "Ranks", *, adds_rng: bool = False, overlap: bool = False
+        self, state: Any, ranks: Ranks, *, adds_rng: bool = False, overlap: bool = False
     ) -> None:
         super().__init__(ranks)
         self._state, self._adds_rng, self._overlap = state, adds_rng, overlap
@@ -52,7 +50,7 @@ class Saver(Walk):
         elif isinstance(item, PerRank):
             self.visit(item.value, spot._replace(is_per_rank=True))
         elif isinstance(item, Merged):
-            for part in item.parts:
+            for part in item._parts:
                 self.visit(part, spot)
         elif isinstance(item, Flat):
             with about(spot.path):
@@ -75,12 +73,12 @@ class Saver(Walk):
         self.leaves.value(spot.path, ValueLeaf(slot, spot.is_per_rank, is_empty=is_empty))
 
     def module(self, module: Any, spot: Spot) -> None:
-        from .torch._modules import save_module
+        from ._torch._modules import save_module
 
         save_module(self, module, spot)
 
     def optimizer(self, optimizer: Any, spot: Spot) -> None:
-        from .torch._optimizers import save_optimizer
+        from ._torch._optimizers import save_optimizer
 
         save_optimizer(self, optimizer, spot)
 
@@ -123,6 +121,9 @@ class Saver(Walk):
             path, copy = spot.at(rank).path, (rank, copies.world_size, copies.has_diverged)
             if is_tensor(item):
                 self.leaves.tensor(path, item, is_per_rank=True, copy=copy)
+            elif isinstance(item, list) and any(isinstance(it, Sharded) for it in item):
+                problem = "these are shards whose replicas differed; join one copy of each"
+                self.fail(InvalidError(f"{name(spot.path)}: {problem} into a tensor"))
             else:
                 self.leaves.value(path, ValueLeaf(self._slot(item, spot.at(rank)), True), copy)
 

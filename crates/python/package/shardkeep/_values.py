@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import torch_if_imported
+from ._arrays import NUMPY_TYPES, torch_if_imported
 
 
 class Seed(NamedTuple):
@@ -59,7 +59,7 @@ _TYPES: dict[type, tuple[str, _Conversion, _Conversion]] = {
         lambda data: data.decode(errors="surrogatepass"),
     ),
 }
-_SCALARS = {f"numpy.{np.dtype(code).name}": np.dtype(code).type for code in "?bBhHiIlLefdFD"}
+_SCALARS = {f"numpy.{name}": kind for name, kind in NUMPY_TYPES.items()}
 _RESTORERS: dict[str, _Conversion] = {
     **{tag: restorer for tag, _, restorer in _TYPES.values()},
     **_SCALARS,
@@ -103,7 +103,7 @@ def restore(tag: str, plain: Any) -> Any:
 
 def is_container(value: Any) -> bool:
     """Whether it is a dict, list or tuple whose items are all that there is to it."""
-    is_ours = type(value).__module__.startswith("shardkeep")
+    is_ours = type(value).__module__.partition(".")[0] == "shardkeep"
     is_stateful = hasattr(type(value), "state_dict")
     return isinstance(value, Mapping | list | tuple) and not is_ours and not is_stateful
 

@@ -4,7 +4,7 @@ import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ._arrays import torch_if_imported
 from ._errors import Error, InvalidError
@@ -12,11 +12,9 @@ from ._leaves import Leaves, Part, about, part_of
 from ._names import Named, Names
 from ._native import Layout, Slot
 from ._paths import Key, Path, is_key, key_name, name
+from ._ranks import Ranks
 from ._values import is_container
 from ._wrappers import Flat, Merged, PerRank, Sharded
-
-if TYPE_CHECKING:
-    from ._ranks import Ranks
 
 # A cycle ends here, well before Python's own limit.
 _MOST_KEYS = 100
@@ -69,7 +67,7 @@ def has_usable_keys(container: Any) -> bool:
 class Walk(ABC):
     """One pass over a state."""
 
-    def __init__(self, ranks: "Ranks") -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.leaves = Leaves(ranks)
         self.names = Names()
         self._failure: Error | None = None

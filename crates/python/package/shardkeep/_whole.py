@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ._arrays import over
-from ._leaves import about
+from ._allocation import over
+from ._arrays import torch_if_imported
+from ._errors import DeviceError, InvalidError
+from ._leaves import Leaf, Leaves, about
 from ._paths import Path, name, nest
 from ._report import log
 from ._wrappers import RankCopies, Sharded
@@ -34,7 +36,7 @@ def tree_of(
             found[rank] = [*found.get(rank, ()), Sharded(copy, *part)] if part else copy
         if form == "buffer" and not any(part for _, _, part in copies):
             return found[min(found)]
-        return RankCopies(found, world_size, has_diverged=form != "declared")
+        return RankCopies(found, world_size=world_size, has_diverged=form != "declared")
 
     def leaf(path: Path, form: str, content: Any, owners: Any) -> tuple[Path, Any]:
         with about(path):
@@ -43,7 +45,9 @@ def tree_of(
             content = placed[content] if form == "placed" else content
             item = tensor(*content) if form == "tensor" else content
         # An item that only some ranks' lists had is theirs alone.
-        return path, RankCopies(dict.fromkeys(owners[0], item), owners[1]) if owners else item
+        return path, RankCopies(
+            dict.fromkeys(owners[0], item), world_size=owners[1]
+        ) if owners else item
 
     if buffers := [name(path) for path, form, _, _ in leaves if form == "buffer"]:
         more = f" and {len(buffers) - 1} more" if len(buffers) > 1 else ""
@@ -51,3 +55,27 @@ def tree_of(
     for note in notes if logs else ():
         log.warning("%s", note)
     return nest(leaf(*it) for it in leaves)
+
+
+class Placement:
+    """Makes a gather's torch tensors on a device."""
+
+    def __init__(self, device: Any, leaves: Leaves) -> None:
+        self._device, self._leaves = device, leaves
+        # By the engine's number for each.
+        self.tensors: dict[int, Any] = {}
+
+    def __call__(self, forms: list[tuple[int, str, list[int]]]) -> list[Leaf]:
+        torch = torch_if_imported()
+        if forms and not torch:
+            raise InvalidError("`device` needs torch; import it on this rank")
+        for number, dtype, shape in forms:
+            try:
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+            except (RuntimeError, AssertionError) as error:
+                raise DeviceError(f"cannot gather on {self._device!r}: {error}") from error
+            if not (tensor.is_cuda or tensor.is_cpu) or tensor.is_cuda and torch.version.hip:
+                raise InvalidError(f"`device` must be the CPU or a CUDA device, not {self._device}")
+            self.tensors[number] = tensor
+            self._leaves.tensor((number,), tensor)
+        return self._leaves.finish()

@@ -54,7 +54,7 @@ class Merged:
     """Several modules, optimizers or dicts under one key, as when a rank has several stages."""
 
     def __init__(self, *parts: Any) -> None:
-        self.parts = parts
+        self._parts = parts
 
 
 class GlobalRng:
@@ -68,7 +68,7 @@ class RankCopies(dict[int, Any]):
     """
 
     def __init__(
-        self, copies: Mapping[int, Any], world_size: int, *, has_diverged: bool = False
+        self, copies: Mapping[int, Any], *, world_size: int, has_diverged: bool = False
     ) -> None:
         super().__init__(copies)
         self.world_size, self.has_diverged = world_size, has_diverged

@@ -49,7 +49,7 @@ pub(super) fn build<'a>(
         let blocks = match data {
             Some(Data::Blocks(blocks)) => blocks.clone(),
             Some(Data::Value { encoded, .. }) => {
-                vec![Block::dense(DType::U8, Region::whole(&[encoded.len()]), encoded)]
+                vec![Block::dense(DType::U8, Region::whole([encoded.len()]), encoded)]
             }
             None => Vec::new(),
         };
@@ -162,7 +162,7 @@ impl<'a> Builder<'a> {
             }
         }
         let stack =
-            |(len, ranks)| self.stack(DType::U8, &[len], Region::whole(&[len]), ranks, &blocks);
+            |(len, ranks)| self.stack(DType::U8, &[len], Region::whole([len]), ranks, &blocks);
         let stacks = by_len.into_iter().map(stack).collect();
         let equal_axes = equal_axes(&self.catalog.mesh, &digests);
         Ok(Content::PerRank(PerRank { is_value: true, equal_axes, ..self.per_rank(stacks) }))

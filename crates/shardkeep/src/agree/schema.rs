@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use shardkeep_format::DType;
 use shardkeep_layout::Dims;
 
+use crate::message::{decode, encode};
 use crate::state::{Declared, Form, Marks, Place};
-use crate::team::{decode, encode};
 use crate::{Error, KeyPath, Result};
 
 /// Each distinct encoded schema, with the ranks that have it. Equal ones merge on the way to rank

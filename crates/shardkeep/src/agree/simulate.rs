@@ -8,7 +8,7 @@ use shardkeep_comm::Link;
 use shardkeep_format::Catalog;
 
 use super::{Schemas, announce, build, data_of, merge};
-use crate::team::{decode, encode, joined};
+use crate::message::{decode, encode, joined};
 use crate::{Options, Result, State};
 
 /// The catalog of `size` ranks with these states, and the time that rank 0 computes for it. Each

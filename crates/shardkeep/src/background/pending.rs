@@ -5,13 +5,23 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::team::wait_for;
+use crate::threads::wait_for;
 use crate::{Error, Report, Result};
 
 /// A save that goes on in the background. It finishes whether or not this handle is kept.
 ///
 /// A failure that [`wait`](Self::wait) has not returned is returned by the communicator's next save
 /// or load. If there is none, it is printed when the process exits, and the exit status becomes 1.
+///
+/// ```
+/// # use shardkeep::{Communicator, State};
+/// # let (comm, folder) = (Communicator::solo(), tempfile::tempdir().unwrap());
+/// let mut step = 100;
+/// let save = shardkeep::async_save(&comm, State::new().value("step", &step), &folder)?;
+/// step += 1; // The save has its own copy.
+/// assert_eq!(save.wait()?.step, Some(100));
+/// # Ok::<(), shardkeep::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct PendingSave(Arc<Shared>);
 
@@ -39,6 +49,7 @@ impl PendingSave {
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
+    #[doc(alias = "done")]
     pub fn is_done(&self) -> bool {
         self.0.status.lock().outcome.is_some()
     }

@@ -18,7 +18,8 @@ use super::survey::{Condition, Entry};
 use super::verify::read_back;
 use crate::engine::{Supply, files_of, write};
 use crate::error::ensure;
-use crate::team::{Team, joined};
+use crate::message::joined;
+use crate::team::Team;
 use crate::{Error, ErrorKind, Report, Result};
 
 const CLAIM_ATTEMPTS: usize = 16;

@@ -23,4 +23,4 @@ pub(crate) use names::{Marker, step_name};
 pub use source::Checkpoint;
 pub(crate) use survey::{Condition, Entry, ranked};
 pub(crate) use verify::is_whole;
-pub use verify::{Verdict, verify};
+pub use verify::verify;

@@ -52,6 +52,6 @@ pub(super) fn unshared(rank: usize, file: &Path) -> Error {
     let name = file.file_name().unwrap_or_default().display();
     let message =
         format!("the ranks do not share the folder {folder}: rank {rank} cannot see {name} in it");
-    Error::new(ErrorKind::Io, message)
+    Error::new(ErrorKind::Storage, message)
         .and("use a shared file system or a bucket; or turn `shared_folder` off, so that rank 0 writes and reads for all")
 }

@@ -56,7 +56,7 @@ impl Folder<'_> {
             {
                 Condition::Foreign
             }
-            Err(error) if error.kind() == ErrorKind::Io => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Storage => return Err(error),
             Err(error) => Condition::Unreadable(error),
         };
         Ok((condition, names))

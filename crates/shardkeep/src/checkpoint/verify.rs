@@ -15,11 +15,8 @@ use crate::{Error, ErrorKind, Result};
 /// Past this many findings on one rank, more would tell nothing new.
 const MOST_FINDINGS: usize = 20;
 
-/// The damage that was found. It is empty if the checkpoint is whole.
-pub type Verdict = Vec<Error>;
-
-/// Shares the work among the ranks. Collective. A failure that is not damage is an error.
-pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
+/// The damage that the ranks find, sharing the work. Collective. A failure that is not damage is an error.
+pub fn verify(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Vec<Error>> {
     let found = Mutex::new(Vec::new());
     let note = |outcome: Result<()>| match outcome {
         Err(error) if error.kind() == ErrorKind::Corrupt => {
@@ -58,7 +55,7 @@ pub(super) fn read_back(
         .and_then(|()| check_chunks(team, &written, (team.rank(), team.size()), &|outcome| outcome))
         .map_err(|error| match error.kind() {
             ErrorKind::Corrupt => {
-                Error::new(ErrorKind::Io, "the save reads back wrong, so it was not committed")
+                Error::new(ErrorKind::Storage, "the save reads back wrong, so it was not committed")
                     .and(error)
             }
             _ => error,

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use serde::{Deserialize, Serialize};
 use shardkeep_comm::{CommError, Link};
 
-use crate::team::{decode, encode};
+use crate::message::{decode, encode};
 
 /// The failures that a caller tells apart. They travel by position.
 const KINDS: [ErrorKind; 9] = [

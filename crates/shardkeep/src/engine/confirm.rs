@@ -86,7 +86,7 @@ impl Reader<'_> {
         let are_zero = wrong.iter().all(|(_, bytes)| bytes.iter().all(|&byte| byte == 0));
         let how = if are_zero { "are zero" } else { "differ" };
         Err(Error::new(
-            ErrorKind::Io,
+            ErrorKind::Storage,
             format!("elements {region} of {name} changed in {memory} after they were loaded"),
         )
         .and(format!("{} of them {how}, the first at {index:?}", wrong.len()))

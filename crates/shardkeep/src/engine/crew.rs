@@ -6,48 +6,11 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 use shardkeep_comm::Backoff;
-use shardkeep_cuda::LANE_BYTES;
 
 use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
 
-/// Workers beyond the cores, so that the store has requests queued while the cores are busy.
-const WAITING_WORKERS: usize = 5;
-
-/// The same for loads. A store may answer many reads at once, and then idles while they are decoded.
-const WAITING_READERS: usize = 18;
-
 impl Team<'_> {
-    /// The memory budget.
-    pub fn memory(&self) -> usize {
-        self.options.memory
-    }
-
-    /// The bytes that a worker moves at once.
-    pub fn batch_bytes(&self) -> usize {
-        (1 << (self.options.memory / 64).ilog2()).min(4 << 20)
-    }
-
-    /// The workers for jobs that wait for a store. Half of the memory budget is theirs.
-    pub fn workers(&self) -> usize {
-        let each = 3 * self.batch_bytes() + (2 << 20);
-        self.cores.saturating_add(WAITING_WORKERS).min(self.options.memory / 2 / each)
-    }
-
-    /// The workers for uploads in parts of `part` bytes, which each also hold `batches` batches.
-    pub fn uploaders(&self, part: usize, batches: usize) -> usize {
-        // Rank 0 of a folder that is not shared has the others' uploads too.
-        let memory = self.options.memory / if self.courier.is_some() { 3 } else { 2 };
-        let each = part + batches * self.batch_bytes();
-        self.cores.saturating_add(WAITING_READERS).min(memory / each).max(1)
-    }
-
-    /// The workers for a load, which need one buffer each, and another to reach a GPU.
-    pub(super) fn readers(&self, has_device: bool) -> usize {
-        let each = self.batch_bytes() + (1 << 20) + usize::from(has_device) * LANE_BYTES;
-        self.cores.saturating_add(WAITING_READERS).min(self.options.memory / 8 * 3 / each)
-    }
-
     /// Shows all that `work` does as one stretch of progress, of `total` bytes.
     pub fn as_one<T>(&mut self, total: u64, work: impl FnOnce(&mut Self) -> T) -> T {
         self.stretch = Some((0, total));
@@ -93,7 +56,10 @@ impl Team<'_> {
             for running in vec![running; workers] {
                 let thread = std::thread::Builder::new().name("shardkeep".into());
                 if let Err(error) = thread.spawn_scoped(scope, || (worker(), drop(running))) {
-                    fail(0, Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")));
+                    fail(
+                        0,
+                        Error::new(ErrorKind::Storage, format!("cannot start a thread: {error}")),
+                    );
                 }
             }
             let tick = (self.options.timeout / 16).min(Duration::from_millis(100));

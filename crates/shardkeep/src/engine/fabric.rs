@@ -74,7 +74,7 @@ impl SharedFabric {
         let mine =
             device.map(|it| (rank, it.identity(), it.check_fabric().err().map(|error| error.0)));
         let (is_needed, obstacle) =
-            team.reduce(Ok(Vec::from_iter(mine)), crate::team::joined, |all| {
+            team.reduce(Ok(Vec::from_iter(mine)), crate::message::joined, |all| {
                 all.map(|all| (!all.is_empty(), obstacle(all, size)))
             })?;
         let (Some(device), None) = (device, &obstacle) else {

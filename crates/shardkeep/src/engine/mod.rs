@@ -3,6 +3,7 @@
 //! Bytes are in [`Holdings`] or in a [`Source`]'s files, and are wanted in memory or in new files.
 
 mod block;
+mod budget;
 mod confirm;
 mod copy;
 mod crew;

@@ -144,7 +144,7 @@ impl<'a> Mover<'a> {
                     source.start,
                     source.home,
                     DType::U8,
-                    Region::whole(&[source.span()]),
+                    Region::whole([source.span()]),
                 ),
                 false => source.clone(),
             };

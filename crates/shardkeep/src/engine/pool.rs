@@ -17,7 +17,9 @@ use shardkeep_store::Medium;
 use super::plan::{batches, holders_of};
 use super::transfer::exchange;
 use super::{Holdings, Reader, Want, packed};
-use crate::team::{Team, encode, host};
+use crate::machine::host;
+use crate::message::encode;
+use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
 
 /// With less than this for each file, requests cost more than bytes.
@@ -171,7 +173,7 @@ impl<'w> Pools<'w> {
             let all = Vec::from_iter(all?);
             let Some(pair) = all.windows(2).find(|pair| pair[0].0.0 == pair[1].0.0) else { return Ok(()) };
             let message = format!("ranks {} and {} differ after sharing what they had read", pair[0].1, pair[1].1);
-            Err(Error::new(ErrorKind::Io, message)
+            Err(Error::new(ErrorKind::Storage, message)
                 .and("the checkpoint is whole; their memory or the network is faulty, or something else writes to it"))
         })
     }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use shardkeep_format::{Catalog, Decoder, Encoding};
+use shardkeep_format::{Catalog, DType, Decoder, Encoding, Value};
 use shardkeep_layout::{Dims, Region};
 use shardkeep_store::{AlignedBuffer, FileReader};
 
 use super::mover::{Mover, moving};
 use super::plan::{Locator, Need, batches};
-use super::{Block, Supply, Want};
+use super::{Block, BlockMut, Supply, Want};
 use crate::team::Team;
 use crate::{Error, Result};
 
@@ -114,6 +114,14 @@ impl<'a> Reader<'a> {
         let needs = wants.into_iter().flat_map(|want| self.locator.needs(want));
         batches(needs, MOST_NEEDS << 10, |_| 1 << 10)
             .try_for_each(|needs| self.fetch(needs, scratch))
+    }
+
+    /// The value that is encoded in a box of an array of bytes.
+    pub fn value(&self, array: usize, region: Region) -> Result<Value> {
+        let mut bytes = vec![0; region.len()];
+        let into = BlockMut::dense(DType::U8, region, &mut bytes);
+        self.fill(vec![Want { array, into }], &mut Scratch::default())?;
+        Ok(Value::decode(&bytes)?)
     }
 
     /// Fills `wants` on the team's workers. Not collective.

@@ -16,7 +16,8 @@ use shardkeep_layout::{Dims, Region, slab_shape};
 use super::fabric::{drain, wait};
 use super::transfer::blame;
 use super::{Block, BlockMut, Holdings, Home, Want, batches, moving};
-use crate::team::{Team, decode, encode};
+use crate::message::{decode, encode};
+use crate::team::Team;
 use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize)]

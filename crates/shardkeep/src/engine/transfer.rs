@@ -12,7 +12,8 @@ use shardkeep_layout::{Region, slab_shape};
 
 use super::plan::{Locator, batches};
 use super::{Block, Holdings, SharedFabric, Want, moving, pack};
-use crate::team::{Team, decode, encode};
+use crate::message::{decode, encode};
+use crate::team::Team;
 use crate::{Error, Result};
 
 const MESSAGE_BYTES: usize = 1 << 20;

@@ -94,7 +94,7 @@ impl View {
         assert!(order.len() == dims && (0..dims).all(|dim| order.contains(&dim)));
         let pick = |all: &[usize]| Dims::from_iter(order.iter().map(|&dim| all[dim]));
         Self {
-            region: Region::whole(&pick(self.region.shape())),
+            region: Region::whole(pick(self.region.shape())),
             strides: pick(&self.strides),
             ..*self
         }
@@ -105,7 +105,7 @@ impl View {
         let count = count.min(self.region.shape().iter().copied().max().unwrap_or(1));
         let dims = self.region.shape().iter().zip(&self.strides);
         let step = dims.map(|(len, stride)| (len - 1) / (count - 1).max(1) * stride).sum();
-        let first = Self { region: Region::whole(&[count]), strides: [step][..].into(), ..*self };
+        let first = Self { region: Region::whole([count]), strides: [step][..].into(), ..*self };
         [
             Self { start: self.start.wrapping_add(self.span() - first.span()), ..first.clone() },
             first,

@@ -1,20 +1,19 @@
 //! Deciding where each target's content comes from, and what does not fit. Nothing is written.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use serde::{Deserialize, Serialize};
 use shardkeep_format::{Catalog, Content, DType, Leaf, PerRank, Reason, Stack, Value, can_cast};
 use shardkeep_layout::{Kind, Mesh, Region};
 
+use super::findings::Findings;
 use super::names::pair;
 use super::streams::{self, Stream};
 use super::ties::{self, Twins};
 use crate::engine::{BlockMut, Want};
 use crate::options::Shared;
-use crate::report::some_of;
 use crate::state::{Marks, Role, Target, TensorTarget, ValueTarget};
-use crate::{Error, ErrorKind, KeyPath, Result};
+use crate::{KeyPath, Result};
 
 /// What this rank will write, once all ranks agree that everything fits.
 #[derive(Default)]
@@ -41,77 +40,6 @@ pub(super) enum ValueSource {
         /// Ranks with the same number get the same generator.
         number: usize,
     },
-}
-
-/// What the ranks found. Sets, so that all ranks' findings merge into one message.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Findings {
-    /// For each leaf of the source, whether any rank has a target for it.
-    pub(super) used: Vec<bool>,
-    pub(super) missing: BTreeSet<String>,
-    misfits: BTreeSet<String>,
-    /// Per-rank leaves from another world size, with that size.
-    pub(super) foreign: BTreeSet<(String, usize)>,
-    /// What became of generators that other ranks saved, and their names.
-    pub(super) reseeded: BTreeSet<(String, String)>,
-    /// Buffers for which the first rank's copy stands in.
-    pub(super) stood_in: BTreeSet<String>,
-    pub(super) tie_rounds: usize,
-}
-
-impl Findings {
-    pub(super) fn merge(mut self, other: Self) -> Self {
-        self.used.iter_mut().zip(other.used).for_each(|(used, other)| *used |= other);
-        self.missing.extend(other.missing);
-        self.misfits.extend(other.misfits);
-        self.foreign.extend(other.foreign);
-        self.reseeded.extend(other.reseeded);
-        self.stood_in.extend(other.stood_in);
-        self.tie_rounds = self.tie_rounds.max(other.tie_rounds);
-        self
-    }
-
-    pub(super) fn unexpected<'a>(&self, leaves: &'a [Leaf]) -> impl Iterator<Item = &'a KeyPath> {
-        leaves.iter().zip(&self.used).filter(|it| !it.1).map(|it| &it.0.path)
-    }
-
-    /// Lists everything that stands in the way.
-    pub(super) fn check(
-        &self,
-        leaves: &[Leaf],
-        source: &str,
-        world_size: usize,
-        lenient: bool,
-    ) -> Result<()> {
-        let mut lines: Vec<_> =
-            Some(some_of(&self.misfits, "\n  ")).into_iter().filter(|it| !it.is_empty()).collect();
-        if !lenient {
-            let foreign =
-                self.foreign.iter().map(|(name, size)| format!("{name} (from {size} ranks)"));
-            let lists = [
-                ("only in the state".to_owned(), some_of(&self.missing, ", ")),
-                (format!("only in {source}"), some_of(self.unexpected(leaves), ", ")),
-                (
-                    format!("per-rank, so it cannot load on {world_size} ranks"),
-                    some_of(foreign, ", "),
-                ),
-            ];
-            let before = lines.len();
-            lines.extend(
-                lists
-                    .iter()
-                    .filter(|it| !it.1.is_empty())
-                    .map(|(what, names)| format!("{what}: {names}")),
-            );
-            if lines.len() > before {
-                lines.push(
-                    "to skip such leaves, choose some with `only`, or turn `strict` off".into(),
-                );
-            }
-        }
-        let error = Error::new(ErrorKind::Mismatch, format!("the state does not match {source}"));
-        if lines.is_empty() { Ok(()) } else { Err(lines.into_iter().fold(error, Error::and)) }
-    }
 }
 
 pub(super) struct Matcher<'c, 'a> {
@@ -186,16 +114,16 @@ impl<'c, 'a> Matcher<'c, 'a> {
                     self.findings.misfits.insert(format!("{path}: {why}"))
                 }
                 Err(Obstacle::NoCopy) => {
-                    self.findings.missing.insert(format!("{path} (on rank {})", self.rank))
+                    self.findings.missing.insert((path.clone(), Some(self.rank)))
                 }
                 Err(Obstacle::OtherWorld(size)) => {
-                    self.findings.foreign.insert((path.to_string(), size))
+                    self.findings.foreign.insert((path.clone(), size))
                 }
             };
         }
         // One name of a tie is enough to fill it.
         let missing = unmatched.into_iter().filter(|(_, tie)| !self.filled.contains_key(tie));
-        self.findings.missing.extend(missing.map(|(path, _)| path.to_string()));
+        self.findings.missing.extend(missing.map(|(path, _)| (path.clone(), None)));
         self.plan.twins = ties::rounds(self.twins);
         self.findings.tie_rounds = self.plan.twins.len();
         Ok((self.plan, self.findings))

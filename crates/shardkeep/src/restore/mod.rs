@@ -3,6 +3,7 @@
 //! All that can be checked without reading tensors is checked first, on all ranks. Then tensors
 //! are filled, and values are assigned last.
 
+mod findings;
 mod matching;
 mod names;
 mod streams;
@@ -10,16 +11,17 @@ mod ties;
 
 use std::collections::BTreeSet;
 
-use shardkeep_format::{Catalog, DType, Leaf, Value, checksum};
+use shardkeep_format::{Catalog, DType, Value, checksum};
 
 pub use names::{chooser, pair, select, unused};
 
 use crate::engine::{BlockMut, Holdings, Pools, Reader, SharedFabric, Want, moving, transfer};
-use crate::report::some_of;
+use crate::message::encode;
 use crate::state::{Role, State, ValueTarget};
-use crate::team::{Team, encode};
+use crate::team::Team;
 use crate::{Error, ErrorKind, KeyPath, Report, Result};
-use matching::{Findings, Matcher, ValueSource};
+use findings::Findings;
+use matching::{Matcher, ValueSource};
 
 /// Where a catalog's bytes are.
 pub(crate) enum Origin<'a> {
@@ -123,13 +125,12 @@ pub(crate) fn restore(
 
     let used = leaves.iter().zip(&findings.used).filter(|it| *it.1);
     let arrays: BTreeSet<_> = used.flat_map(|it| it.0.content.arrays()).collect();
-    let foreign = findings.foreign.iter().map(|it| it.0.clone());
     Ok(Report {
         step: catalog.step,
         raw_bytes: arrays.into_iter().map(|array| catalog.arrays[array].byte_len() as u64).sum(),
-        missing: findings.missing.iter().cloned().chain(foreign).collect(),
-        unexpected: findings.unexpected(&leaves).map(KeyPath::to_string).collect(),
-        notes: notes(&findings, &leaves),
+        missing: findings.unfilled(),
+        unexpected: findings.unexpected(&leaves).map(KeyPath::name).collect(),
+        notes: findings.notes(&leaves),
         ..Report::default()
     })
 }
@@ -175,27 +176,4 @@ fn fetch_values(
             Ok(value)
         };
     values.iter().zip(encoded).map(decode).collect()
-}
-
-fn notes(findings: &Findings, leaves: &[Leaf]) -> Vec<String> {
-    let skipped = [
-        ("not loaded, being only in the state", some_of(&findings.missing, ", ")),
-        ("not in the state", some_of(findings.unexpected(leaves), ", ")),
-    ];
-    let mut notes = Vec::from_iter(
-        skipped.iter().filter(|it| !it.1.is_empty()).map(|(why, names)| format!("{names}: {why}")),
-    );
-    let reseeded = Vec::from_iter(&findings.reseeded);
-    for alike in reseeded.chunk_by(|a, b| a.0 == b.0) {
-        notes.push(format!("{}: {}", some_of(alike.iter().map(|it| &it.1), ", "), alike[0].0));
-    }
-    if !findings.stood_in.is_empty() {
-        let names = some_of(&findings.stood_in, ", ");
-        notes.push(format!("{names}: these buffers differed by rank when they were saved, and the ranks have changed, so they take the first rank's"));
-    }
-    if !findings.foreign.is_empty() {
-        let names = some_of(findings.foreign.iter().map(|it| &it.0), ", ");
-        notes.push(format!("{names}: not loaded, being per-rank state from another world size"));
-    }
-    notes
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use shardkeep_format::{Catalog, Leaf, printable};
 
+use crate::options::Choice;
 use crate::report::some_of;
 use crate::{Error, ErrorKind, Key, KeyPath, Result};
 
@@ -58,6 +59,12 @@ pub fn select(
     let is_chosen = chooser(only);
     leaves.retain(|leaf| is_chosen(&leaf.path));
     Ok(leaves)
+}
+
+impl Choice {
+    pub(crate) fn apply(&self, catalog: &Catalog) -> Result<Vec<Leaf>> {
+        select(catalog, self.subtree.as_deref(), &self.rename, &self.only)
+    }
 }
 
 /// An empty prefix stands for the root.

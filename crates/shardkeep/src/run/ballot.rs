@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use shardkeep_comm::Communicator as Channel;
 
 use crate::error::ensure;
-use crate::team::{Team, wait_for};
+use crate::team::Team;
 use crate::threads::spawn_beside;
+use crate::threads::wait_for;
 use crate::{Error, ErrorKind, Options, Result};
 
 /// What one rank saw at a step, and then what any rank saw.
@@ -107,7 +108,8 @@ impl Polls {
                 move || inbox.iter().for_each(|ballot| _ = outbox.send(counter.count(ballot)));
             spawn_beside("shardkeep-vote", serve).map(|handle| Thread { ballots, results, handle })
         };
-        let failed = |error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"));
+        let failed =
+            |error| Error::new(ErrorKind::Storage, format!("cannot start a thread: {error}"));
         let thread = has_thread.then(spawn).transpose().map_err(failed)?;
         Ok(Self { counter, thread, open: None })
     }

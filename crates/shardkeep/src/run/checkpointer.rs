@@ -45,11 +45,10 @@ use crate::{Communicator, Options, PendingSave, Report, Result, State};
 ///     }
 /// }
 /// checkpointer.finish()?;
-/// # assert_eq!(Vec::from_iter(shardkeep::list(run)?.iter().map(|it| it.step)), [1500, 2000]);
+/// # assert_eq!(Vec::from_iter(shardkeep::ls(run)?.iter().map(|it| it.step)), [1500, 2000]);
 /// # Ok::<(), shardkeep::Error>(())
 /// ```
-pub struct Checkpointer<'a> {
-    comm: &'a Communicator,
+pub struct Checkpointer {
     options: Options,
     /// As the caller wrote it, which the ranks compare, and as it is used.
     name: PathBuf,
@@ -66,6 +65,8 @@ pub struct Checkpointer<'a> {
     last_save: Instant,
     is_asked_to_stop: bool,
     listener: Option<Listener>,
+    /// Last, so that it outlives the polls.
+    comm: Communicator,
 }
 
 /// How a checkpointer ended.
@@ -99,13 +100,13 @@ pub struct Stepped {
 
 impl Options {
     /// [`Checkpointer::new`] with these settings for all its saves and loads.
-    pub fn checkpointer<'a>(
+    pub fn checkpointer(
         &self,
-        comm: &'a Communicator,
+        comm: &Communicator,
         run: impl AsRef<Path>,
         schedule: Schedule,
         retention: Retention,
-    ) -> Result<Checkpointer<'a>> {
+    ) -> Result<Checkpointer> {
         let (name, listener) =
             (run.as_ref().to_owned(), (!schedule.ignores_signals).then(Listener::new));
         let mut team = Team::open(
@@ -117,7 +118,7 @@ impl Options {
         schedule.check().and(retention.check())?;
         let polls = Polls::new(team.link.fork("steps"), self);
         Ok(Checkpointer {
-            comm,
+            comm: comm.share(),
             options: self.clone(),
             run: anchored(&name),
             name,
@@ -135,10 +136,10 @@ impl Options {
     }
 }
 
-impl<'a> Checkpointer<'a> {
+impl Checkpointer {
     /// A checkpointer over the folder `run`, which it leaves alone until its first save.
     pub fn new(
-        comm: &'a Communicator,
+        comm: &Communicator,
         run: impl AsRef<Path>,
         schedule: Schedule,
         retention: Retention,
@@ -174,7 +175,7 @@ impl<'a> Checkpointer<'a> {
         let before = self.last_step.unwrap_or(0);
         ensure!(
             step.number >= before,
-            "step {} comes after step {before}; continue from the resumed step, or go back with `resume_at`",
+            "step {} comes after step {before}; continue from the resumed step, or resume from an earlier one",
             step.number
         );
         if vote.is_stopping {
@@ -191,7 +192,7 @@ impl<'a> Checkpointer<'a> {
         Ok(Stepped { stop: false, save })
     }
 
-    /// Begins a save, whatever the schedule says.
+    /// Begins a save, whatever the schedule says. It becomes the run's newest, whatever its step.
     pub fn save(&mut self, step: impl Into<Step>, state: &State<'_>) -> Result<PendingSave> {
         let step = self.with_metric(step.into());
         self.begin(step, state, false)
@@ -249,7 +250,7 @@ impl<'a> Checkpointer<'a> {
     fn load(&mut self, step: Option<u64>, state: &mut State<'_>) -> Result<Resumed> {
         self.comm.background.settle(&self.options)?;
         let call = format!("a resume of {} at step {step:?}", self.name.display());
-        let mut team = Team::open(self.comm, &self.options, &call)?;
+        let mut team = Team::open(&self.comm, &self.options, &call)?;
         let run = Folder { store: &*self.options.store, path: &self.run };
         let newest = team.on_first(|| Ok(run.survey()?.iter().filter_map(Entry::order).max()))?;
         let report = resume(&mut team, &self.run, step, state)?
@@ -269,7 +270,7 @@ impl<'a> Checkpointer<'a> {
         work: impl FnOnce(Folder<'_>) -> Result<T>,
     ) -> Result<T> {
         let run = Folder { store: &*self.options.store, path: &self.run };
-        Team::open(self.comm, &self.options, call)?.on_first(|| work(run))
+        Team::open(&self.comm, &self.options, call)?.on_first(|| work(run))
     }
 
     /// A save that the loop would wait for anyway needs no copy, so `at_once` makes it without one.
@@ -309,7 +310,7 @@ impl<'a> Checkpointer<'a> {
     }
 }
 
-impl Drop for Checkpointer<'_> {
+impl Drop for Checkpointer {
     fn drop(&mut self) {
         // After a failed vote, the save may be waiting for ranks that will only ever say goodbye.
         if self.polls.read().is_ok() {
@@ -318,7 +319,7 @@ impl Drop for Checkpointer<'_> {
     }
 }
 
-impl std::fmt::Debug for Checkpointer<'_> {
+impl std::fmt::Debug for Checkpointer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Checkpointer")
             .field("run", &self.run)

@@ -3,7 +3,7 @@
 use shardkeep_format::Commit;
 
 use super::resume::check_is_run;
-use super::{Best, Retention};
+use super::{BestMode, Retention};
 use crate::checkpoint::{Entry, Folder, take_over};
 use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
@@ -53,7 +53,7 @@ pub(super) fn claim(
         .max_by_key(|entry| entry.order())
         .and_then(|entry| Some(entry.summary()?.commit.higher_is_better));
     let higher_is_better =
-        retention.direction.map(|it| it == Best::Highest).or(recorded).unwrap_or(false);
+        retention.direction.map(|it| it == BestMode::Max).or(recorded).unwrap_or(false);
     let run_generation = take_over(run, &entries, start.map_or(0, |it| it.step))?;
     Ok(Commit { run_generation, higher_is_better, ..Commit::default() })
 }

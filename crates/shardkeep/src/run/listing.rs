@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use shardkeep_store::is_absent;
 
+use super::resume::check_is_run;
 use crate::checkpoint::{Condition, Entry, Folder, not_found, ranked};
 use crate::{Error, Options, Result};
 
@@ -33,19 +34,14 @@ pub struct Saved {
 }
 
 impl Options {
-    /// [`list`](crate::list) with these settings.
-    pub fn list(&self, run: impl AsRef<Path>) -> Result<Vec<Saved>> {
+    /// [`ls`](crate::ls) with these settings.
+    pub fn ls(&self, run: impl AsRef<Path>) -> Result<Vec<Saved>> {
         let run = Folder { store: &*self.store, path: run.as_ref() };
         match run.store.list(run.path) {
             Err(error) if is_absent(&error) => return Err(not_found(run)),
             listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),
         }
-        if run.summary()?.is_some() {
-            return Err(Error::invalid(format!(
-                "{} is one checkpoint, not a run",
-                run.path.display()
-            )));
-        }
+        check_is_run(run)?;
         let entries = run.survey()?;
         let (newest, best) =
             (entries.iter().filter_map(Entry::order).max(), ranked(&entries, None));

@@ -13,5 +13,5 @@ mod signals;
 pub use checkpointer::{Checkpointer, Finished, Resumed, Stepped};
 pub use listing::Saved;
 pub use prune::{Pruned, prune};
-pub use retention::{Best, Retention};
+pub use retention::{BestMode, Retention};
 pub use schedule::{Schedule, Step};

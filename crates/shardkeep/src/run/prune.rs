@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use super::Retention;
+use super::resume::check_is_run;
 use crate::checkpoint::{
     Condition, Entry, Folder, Marker, check_owner, is_whole, not_found, now_ms,
 };
@@ -39,10 +40,7 @@ pub fn prune(
             true => {
                 Error::damaged(run.path, "none of its checkpoints is sound, so none was removed")
             }
-            false if run.summary()?.is_some() => {
-                Error::invalid(format!("{} is one checkpoint, not a run", run.path.display()))
-            }
-            false => not_found(run),
+            false => check_is_run(run).err().unwrap_or_else(|| not_found(run)),
         });
     };
     let expired = retention.expired(&entries, newest, now_ms())?;

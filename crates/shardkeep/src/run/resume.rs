@@ -94,8 +94,10 @@ fn try_each(
 fn fallback_note(step: u64, damage: &[String], report: &Report) -> String {
     let mut note = format!("fell back to step {step}, because {}", some_of(damage, ", and "));
     if !report.missing.is_empty() {
-        note +=
-            &format!("; {} may hold parts of a damaged checkpoint", some_of(&report.missing, ", "));
+        note += &format!(
+            "; {} may hold parts of a damaged checkpoint",
+            some_of(report.missing.iter().map(|it| shardkeep_format::printable(it)), ", ")
+        );
     }
     note
 }
@@ -168,7 +170,7 @@ pub(super) fn check_is_run(run: Folder<'_>) -> Result<()> {
     let Err(error) = run.store.list(run.path) else {
         ensure!(
             run.summary()?.is_none(),
-            "{path} is one checkpoint, not a run; load it, or name its parent"
+            "{path} is one checkpoint, not a run; a run is the folder that holds the steps"
         );
         return Ok(());
     };

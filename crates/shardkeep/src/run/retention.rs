@@ -15,16 +15,16 @@ pub struct Retention {
     age: Option<Duration>,
     every: Option<u64>,
     best: Option<usize>,
-    pub(super) direction: Option<Best>,
+    pub(super) direction: Option<BestMode>,
 }
 
 /// Which metrics are better.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Best {
-    /// As of a loss.
-    Lowest,
-    /// As of an accuracy.
-    Highest,
+pub enum BestMode {
+    /// The lowest, as of a loss.
+    Min,
+    /// The highest, as of an accuracy.
+    Max,
 }
 
 impl Retention {
@@ -39,6 +39,7 @@ impl Retention {
     }
 
     /// Keeps those that were committed less than `age` ago, by the time in their manifests.
+    #[doc(alias = "keep_seconds")]
     pub fn keep_younger_than(self, age: Duration) -> Self {
         Self { age: Some(age), ..self }
     }
@@ -55,12 +56,16 @@ impl Retention {
 
     /// Says which metrics are better. The default is what the run's checkpoints record, and in a
     /// new run the lowest.
-    pub fn best_is(self, best: Best) -> Self {
-        Self { direction: Some(best), ..self }
+    pub fn best_mode(self, mode: BestMode) -> Self {
+        Self { direction: Some(mode), ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.every != Some(0), "`keep_every` must be at least 1");
+        // Other tools take 0 for "keep all", and here it would remove all but one.
+        for (name, count) in [("keep_last", self.last), ("keep_best", self.best)] {
+            ensure!(count != Some(0), "`{name}` must be at least 1; with no rule, all are kept");
+        }
         Ok(())
     }
 
@@ -80,7 +85,7 @@ impl Retention {
         let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
         last.sort_by_key(|entry| Reverse(entry.order()));
         last.truncate(self.last.unwrap_or(0));
-        let mut best = ranked(reached(), self.direction.map(|it| it == Best::Highest));
+        let mut best = ranked(reached(), self.direction.map(|it| it == BestMode::Max));
         let has_other_rules = !Self { best: None, ..self.clone() }.keeps_all();
         ensure!(
             self.best.is_none() || has_other_rules || !best.is_empty(),

@@ -29,13 +29,14 @@ impl Schedule {
     }
 
     /// One step after rank 0 has seen `interval` pass since the last save began.
+    #[doc(alias = "every_seconds")]
     pub fn every(self, interval: Duration) -> Self {
         Self { interval: Some(interval), ..self }
     }
 
-    /// At each step that is marked as an epoch's end.
-    pub fn every_epoch(self) -> Self {
-        Self { epochs: true, ..self }
+    /// Whether to save at each step that is marked as an epoch's end.
+    pub fn every_epoch(self, every_epoch: bool) -> Self {
+        Self { epochs: every_epoch, ..self }
     }
 
     /// Whether SIGTERM and SIGUSR1 lead to a save and a stop, as they do by default. The program's

@@ -74,6 +74,23 @@ impl<'a> Buffer<'a> {
     ///
     /// The save holds a clone of the `Arc` until then, which is what keeps the tensor unchanged.
     /// After [`fence`](crate::PendingSave::fence), `Arc::get_mut` succeeds and `Arc::make_mut` is free.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use shardkeep::{Buffer, Communicator, Layout, State};
+    /// # let (comm, folder) = (Communicator::solo(), tempfile::tempdir().unwrap());
+    /// let mut weight = Arc::new(vec![1f32; 1000]);
+    /// let mut state = State::new();
+    /// state.tensor("weight", Buffer::deferred(&weight), [1000], Layout::whole());
+    /// let save = shardkeep::async_save(&comm, &state, &folder)?;
+    /// drop(state);
+    /// // The forward and backward passes only read the weights, so they run here.
+    /// save.fence();
+    /// Arc::get_mut(&mut weight).unwrap()[0] = 2.0;
+    /// save.wait()?;
+    /// # assert_eq!(shardkeep::read(&folder)?.tensor("weight")?.as_slice::<f32>()?[0], 1.0);
+    /// # Ok::<(), shardkeep::Error>(())
+    /// ```
     pub fn deferred<T: Element, S: AsRef<[T]> + Send + Sync + ?Sized + 'static>(
         tensor: &'a Arc<S>,
     ) -> Self {
@@ -170,5 +187,11 @@ impl<'a, T: Element, const N: usize> From<&'a [T; N]> for Buffer<'a> {
 impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for Buffer<'a> {
     fn from(array: &'a mut [T; N]) -> Self {
         array.as_mut_slice().into()
+    }
+}
+
+impl std::fmt::Debug for Buffer<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Buffer").field("dtype", &self.dtype).finish_non_exhaustive()
     }
 }

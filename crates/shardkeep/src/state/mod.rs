@@ -120,7 +120,7 @@ impl<'a> State<'a> {
         &mut self,
         path: impl Into<KeyPath>,
         rng: &'a mut T,
-        from_seed: fn(u64) -> T,
+        from_seed: impl Fn(u64) -> T + Send + Sync + 'static,
     ) -> &mut Self {
         let role = Role::Rng(Box::new(move |seed| from_seed(seed).get()));
         self.add(path.into(), Entry::Value(rng.into(), role))

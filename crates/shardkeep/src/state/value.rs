@@ -69,3 +69,9 @@ impl<'a, T: Serialize + DeserializeOwned + Send + Sync> From<&'a mut T> for Valu
         Self(Access::Mutable(value))
     }
 }
+
+impl std::fmt::Debug for ValueRef<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ValueRef").finish_non_exhaustive()
+    }
+}

@@ -1,14 +1,15 @@
 //! A whole state in one process's memory.
 
 mod storage;
+mod tensor;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shardkeep_format::{Array, Catalog, Content, DType, Leaf, Value, from_value, to_value};
+use shardkeep_format::{Array, Catalog, Content, Leaf, Value, check_tree, from_value, to_value};
 use shardkeep_layout::{Distribution, Mesh, Region, Rule, element_count};
 
 use crate::engine::{Block, BlockMut, Holdings, Want, pack};
@@ -18,13 +19,30 @@ use crate::state::Target;
 use crate::team::Team;
 use crate::{Buffer, Element, Error, ErrorKind, KeyPath, Layout, Options, Result, State};
 use storage::Storage;
+pub use tensor::Tensor;
 
 /// A whole state, with every tensor assembled. A leaf is found by its path or by its name.
+///
+/// ```
+/// # use shardkeep::{Communicator, Layout, State, Tree};
+/// let mut tree = Tree::new();
+/// tree.insert_tensor("bias", &[1f32, 2.0], [2])?;
+/// tree.tensor_mut::<f32>("bias")?[1] = 5.0;
+///
+/// let (mut bias, mut state) = ([0f32; 2], State::new());
+/// state.tensor("bias", &mut bias, [2], Layout::whole());
+/// shardkeep::scatter(&Communicator::solo(), Some(&tree), &mut state, 0)?;
+/// drop(state);
+/// assert_eq!(bias, [1.0, 5.0]);
+/// # Ok::<(), shardkeep::Error>(())
+/// ```
 pub struct Tree {
     catalog: Catalog,
     /// For each of the catalog's arrays, its bytes if a leaf refers to it.
     arrays: Storage,
     by_name: HashMap<String, Vec<usize>>,
+    /// Of the first leaves. Only insertions need it, so they bring it up to date.
+    paths: BTreeSet<KeyPath>,
     pub(crate) notes: Vec<String>,
 }
 
@@ -34,14 +52,6 @@ pub trait Placer: Send + Sync {
     fn place(&self, catalog: &Catalog, leaves: &[Leaf]) -> Result<(Vec<usize>, State<'static>)>;
 }
 
-/// A row-major tensor in a [`Tree`].
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Tensor<'a> {
-    dtype: DType,
-    shape: &'a [usize],
-    bytes: &'a [u8],
-}
-
 impl Tree {
     /// An empty tree.
     pub fn new() -> Self {
@@ -49,6 +59,7 @@ impl Tree {
             catalog: Catalog::new(Mesh::line(1)),
             arrays: Storage::default(),
             by_name: HashMap::new(),
+            paths: BTreeSet::new(),
             notes: Vec::new(),
         }
     }
@@ -74,14 +85,13 @@ impl Tree {
     }
 
     /// A tensor's elements, for changing them.
-    pub fn tensor_mut<T: Element + bytemuck::Pod>(
-        &mut self,
-        path: impl Into<KeyPath>,
-    ) -> Result<&mut [T]> {
+    pub fn tensor_mut<T: Element>(&mut self, path: impl Into<KeyPath>) -> Result<&mut [T]> {
         let leaf = self.leaf(&path.into())?;
         self.stored(leaf, None, false)?.as_slice::<T>()?;
         let array = leaf.content.arrays()[0];
-        Ok(bytemuck::cast_slice_mut(self.arrays.get_mut(array).expect("a leaf's array is kept")))
+        Ok(bytemuck::checked::cast_slice_mut(
+            self.arrays.get_mut(array).expect("a leaf's array is kept"),
+        ))
     }
 
     /// A value.
@@ -94,9 +104,7 @@ impl Tree {
         let Content::PerRank(per_rank) = &self.leaf(&path.into())?.content else {
             return Ok(Vec::new());
         };
-        let ranks: std::collections::BTreeSet<_> =
-            per_rank.stacks.iter().flat_map(|it| &it.ranks).copied().collect();
-        Ok(ranks.into_iter().collect())
+        Ok(per_rank.ranks())
     }
 
     /// A tensor as `rank` had it: its own copy if it is per-rank.
@@ -221,8 +229,13 @@ impl Tree {
             .map(|&at| &self.catalog.leaves[at])
     }
 
-    fn check_free(&self, path: &KeyPath) -> Result<()> {
-        ensure!(self.named(path).all(|leaf| leaf.path != *path), "{path} is already in the tree");
+    fn check_free(&mut self, path: &KeyPath) -> Result<()> {
+        self.paths.extend(self.catalog.leaves[self.paths.len()..].iter().map(|it| it.path.clone()));
+        check_tree([path].into_iter())?;
+        ensure!(!self.paths.contains(path), "{path} is already in the tree");
+        // In this order, what a path holds comes right after it.
+        let neighbours = [self.paths.range(..path).next_back(), self.paths.range(path..).next()];
+        check_tree(neighbours.into_iter().flatten().chain([path]))?;
         Ok(())
     }
 
@@ -296,38 +309,5 @@ impl Default for Tree {
 impl fmt::Debug for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.paths().map(KeyPath::name)).finish()
-    }
-}
-
-impl<'a> Tensor<'a> {
-    /// The type of its elements.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// Its shape.
-    pub fn shape(&self) -> &'a [usize] {
-        self.shape
-    }
-
-    /// Its elements' little-endian bytes.
-    pub fn bytes(&self) -> &'a [u8] {
-        self.bytes
-    }
-
-    /// Its elements, if they are of type `T`.
-    pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
-        let error = |what: String| Error::new(ErrorKind::Mismatch, what);
-        if T::DTYPE != self.dtype {
-            return Err(error(format!("the tensor is {}, not {}", self.dtype, T::DTYPE)));
-        }
-        bytemuck::checked::try_cast_slice(self.bytes)
-            .map_err(|_| error("a bool is neither 0 nor 1".into()))
-    }
-}
-
-impl fmt::Debug for Tensor<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.dtype, self.shape)
     }
 }

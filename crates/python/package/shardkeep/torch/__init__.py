@@ -1,5 +1,6 @@
 """A data loader and dropout whose randomness depends on neither the ranks nor the device."""
 
+from .._exports import publish
 from ._batches import UnknownSampleWarning, samples
 from ._conversion import convert_dropout
 from ._data import DataLoader, MicroBatch
@@ -13,3 +14,6 @@ __all__ = [
     "convert_dropout",
     "samples",
 ]
+
+publish(__name__)
+del publish

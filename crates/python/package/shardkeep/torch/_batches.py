@@ -68,7 +68,9 @@ def unsigned(number: SupportsIndex, what: str) -> int:
 
 
 @contextmanager
-def samples(indices: Iterable[SupportsIndex], step: SupportsIndex, seed: int = 0) -> Iterator[None]:
+def samples(
+    indices: Iterable[SupportsIndex], step: SupportsIndex, *, seed: int = 0
+) -> Iterator[None]:
     """Tells dropout that the rows inside the block are these samples of the dataset, at `step`.
 
     Equal arguments give equal masks, and the same as a `DataLoader` with that `seed` gives.

@@ -22,7 +22,7 @@ _REFUSED = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MicroBatch:
     """One forward and backward pass's worth of a step. The fields are as on the loader."""
 
@@ -225,19 +225,21 @@ class DataLoader:
                     break
 
     def state_dict(self) -> dict[str, Any]:
+        """The position in the data, which is the same on all ranks."""
         plan = self._plan
         order = {"length": plan.length, "seed": plan.seed, "shuffle": plan.shuffle}
         return self._place._asdict() | order
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check_state_dict(state)
+        """Goes on from a saved position, on any number of ranks."""
+        self._shardkeep_check(state)
         saved = dataclasses.replace(self._plan, seed=state["seed"], shuffle=state["shuffle"])
         if saved != self._plan and saved.rank == 0:
             log.warning("the data loader goes on with its saved `seed` and `shuffle`, not the new")
         self._plan, self._turn = saved, object()
         self._place = saved.settled(_Place(*(state[it] for it in _Place._fields)))
 
-    def _check_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _shardkeep_check(self, state: Mapping[str, Any]) -> None:
         """A load calls this before it changes anything."""
         if state["length"] != self._plan.length:
             raise MismatchError(
@@ -252,7 +254,9 @@ class DataLoader:
             batch = Batch(place.step, plan.seed, samples or [task.filler] * plan.pad)
             mark(data, batch)
             share, weight = len(samples) / size, len(samples) * plan.world_size / size
-            parts.append((MicroBatch(data, samples, weight, share), batch))
+            parts.append(
+                (MicroBatch(data=data, samples=samples, weight=weight, share=share), batch)
+            )
         self.samples = [it for samples in task.parts for it in samples]
         self.share = len(self.samples) / size
         self.weight = len(self.samples) * plan.world_size / size

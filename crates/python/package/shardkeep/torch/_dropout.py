@@ -77,6 +77,9 @@ class Dropout(torch.nn.Dropout):
     which is in the `state_dict`. Modules that work that way need a `seed` or `layer` of their own.
     """
 
+    # A load accepts a checkpoint without the count.
+    _shardkeep_counts = True
+
     def __init__(
         self,
         p: float = 0.5,

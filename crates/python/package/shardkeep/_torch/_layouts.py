@@ -48,7 +48,7 @@ def _axis_names(mesh: Any) -> list[str]:
 def _replicated(names: list[str], grid: torch.Tensor, ranks: Ranks) -> Layout:
     order = [ranks.members[it] for it in grid.flatten().tolist()]
     sizes = dict(zip(names, grid.shape, strict=True))
-    return Layout.on(sizes, None if order == list(range(ranks.size)) else order)
+    return Layout.on(sizes, ranks=None if order == list(range(ranks.size)) else order)
 
 
 def _whole_mesh(mesh: Any, ranks: Ranks) -> Layout | None:

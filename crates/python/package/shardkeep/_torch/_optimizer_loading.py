@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._filling import NOTHING, Filling, Loaded, Turn
 from .._leaves import about
-from .._loader import NOTHING, Filling, Loaded, Turn
 from .._names import Alias
 from .._offers import Offer
 from .._paths import Key, key_name
@@ -87,7 +87,7 @@ class _Loading:
         shape = alias.part.shape if alias.part else tuple(like.shape)
         is_moment = key in _MOMENTS or offer.shape == shape and key != "step"
         saved = self._filling.offers.at(alias.path) if alias.path else None
-        if is_moment and self._filling.loader.cast and saved and saved.dtype == offer.dtype:
+        if is_moment and self._filling.request.cast and saved and saved.dtype == offer.dtype:
             dtype = like.dtype
         tensor = self._contents.state.get(parameter.position, {}).get(key)
         form = (tuple(like.shape) if is_moment else offer.shape, dtype)

@@ -14,8 +14,8 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import InvalidError
+from .._filling import Filling
 from .._leaves import about
-from .._loader import Filling
 from .._names import Alias
 from .._offers import Offer
 from .._paths import Path, key_name, name

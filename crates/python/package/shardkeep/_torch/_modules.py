@@ -1,5 +1,6 @@
 """Modules, under the names that they would have without their wrappers."""
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from .._filling import Filling, Turn
 from .._leaves import Part, about
-from .._loader import Filling, Turn
 from .._names import Named
 from .._saver import Saver
 from .._walk import Spot, Walk
@@ -70,6 +71,16 @@ class _Entries:
                 is_wrapped = name == wrapped_child(module)
                 yield from self._walk(inner, prefix if is_wrapped else f"{prefix}{name}.", flat)
 
+    def is_optional(self, entry: _Entry) -> bool:
+        """Whether it is our dropout's count of calls, which torch's dropout did not save."""
+        return entry.name.endswith("_extra_state") and entry.name in self._counts
+
+    @functools.cached_property
+    def _counts(self) -> set[str]:
+        modules = self.root.named_modules(remove_duplicate=False)
+        ours = (name for name, it in modules if hasattr(type(it), "_shardkeep_counts"))
+        return {unwrapped_name(self.root, f"{name}._extra_state".lstrip(".")) for name in ours}
+
     def add(self, walk: Walk, entry: _Entry, spot: Spot) -> None:
         is_buffer = id(entry.value) in self.buffers
         walk.add_tensor(entry.value, spot.at(entry.name), is_buffer=is_buffer, part=entry.part)
@@ -102,8 +113,8 @@ def save_module(saver: Saver, module: Module, spot: Spot) -> None:
 def load_module(filling: Filling, module: Module, spot: Spot) -> None:
     entries, others = _listed(filling, module, spot), {}
     # A lone module with `only="model"` can mean nothing but the one that was saved there.
-    if not spot.path and len(filling.loader.only) == 1:
-        (prefix,) = filling.loader.only
+    if not spot.path and len(filling.request.only) == 1:
+        (prefix,) = filling.request.only
         is_there = any(filling.offers.at((prefix, it.name)) for it in entries.all)
         spot = spot.at(prefix) if is_there else spot
 
@@ -116,6 +127,8 @@ def load_module(filling: Filling, module: Module, spot: Spot) -> None:
         return entries.is_fsdp1 or not (is_resized and _has_custom_loading(owner))
 
     for entry in entries.all:
+        if entries.is_optional(entry) and not filling.offers.at(spot.at(entry.name).path):
+            continue
         if not is_filled_in_place(entry):
             others[entry.key] = filling.visit(entry.value, spot.at(entry.name).inner())
         elif filling.is_chosen(spot.at(entry.name).path):

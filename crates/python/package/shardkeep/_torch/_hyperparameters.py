@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._errors import MismatchError
-from .._loader import NOTHING, Filling, Loaded
+from .._filling import NOTHING, Filling, Loaded
 from .._paths import Key
 from .._walk import Spot
 from ._optimizers import Contents, Parameter, hyperparameters, offers_for
@@ -37,7 +37,7 @@ class Hyperparameters:
             self._own[parameter.position] = [(key, filling.grow(it)) for key, it in found if it]
             if self._own[parameter.position] or not filling.is_chosen(spot.path):
                 continue
-            if offered and isinstance(found[0][0], int) and filling.loader.strict:
+            if offered and isinstance(found[0][0], int) and filling.request.strict:
                 raise MismatchError(
                     f"its parameter {found[0][0]} is not in the state, so it has no name to load "
                     "by; add the model, and build the optimizer after `to_empty` and sharding"
@@ -78,7 +78,7 @@ class Hyperparameters:
         for parameter in self._parameters:
             keys = [it.key for it in parameter.aliases] + [parameter.position]
             found[parameter.position] = [(key, by_key[key]) for key in keys if key in by_key]
-            if not found[parameter.position] and self._filling.loader.strict:
+            if not found[parameter.position] and self._filling.request.strict:
                 raise MismatchError(f"no saved parameter group has {keys[0]}")
         return found
 

@@ -1,0 +1,63 @@
+"""The keyword arguments that calls share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from . import _native
+from ._errors import InvalidError
+from ._groups import group_of
+from ._ranks import Ranks, Timeout, connected
+
+AnyPath = str | os.PathLike[str]
+Only = str | Sequence[str] | None
+
+
+class Settings(TypedDict, total=False):
+    """What every call takes."""
+
+    # How long a rank may be silent before the others fail. Progress renews it. 10 minutes.
+    timeout: Timeout
+    # The bytes that a rank may use beside the state. 256 MiB.
+    memory: int
+    # The cores that a rank keeps busy. By default, ranks share those that they may run on.
+    threads: int
+    # Whether large transfers bypass the page cache. They do by default.
+    direct_io: bool
+    # With `False`, only rank 0 touches the folder, and the others' shards stream through it.
+    shared_folder: bool
+    # A save reads its files back before it commits, and a load hashes its targets afterwards.
+    # By default, only what is loaded into a GPU is checked.
+    verify: bool
+
+
+class SaveSettings(Settings, total=False):
+    compression: Literal["auto", "none", "zstd"]
+    # Compares every byte of large replicas in a DTensor or a regular layout, not a sample.
+    compare_replicas_fully: bool
+
+
+class ExchangeSettings(Settings, total=False):
+    # By default, CUDA tensors move over NCCL if they can, and else through the host with a note.
+    # `True` makes the latter an error, and `False` never uses NCCL.
+    nccl: bool
+
+
+def prefixes(only: Only) -> list[str]:
+    if only is not None and not only:
+        raise InvalidError("`only` is empty, so nothing would be loaded")
+    return [only] if isinstance(only, str) else list(only or ())
+
+
+def options_of(kind: Any, settings: Mapping[str, Any], **more: Any) -> _native.Options:
+    """`settings` are a call's further keywords, which its `kind` of settings must declare."""
+    if unknown := settings.keys() - kind.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+    return _native.Options(**settings, **more)
+
+
+def prepare(
+    group: Any, kind: Any, settings: Mapping[str, Any], **more: Any
+) -> tuple[Ranks, _native.Options]:
+    options = options_of(kind, settings, **more)
+    return connected(group_of(group), settings.get("timeout")), options

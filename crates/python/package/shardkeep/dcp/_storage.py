@@ -1,0 +1,128 @@
+"""DCP's storage interface, answered by the engine."""
+
+import dataclasses
+import functools
+import os
+from typing import Any, Unpack
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.futures import Future
+
+from .. import _native
+from .._errors import InvalidError
+from .._groups import group_of, initialised_torch, of_torch
+from .._offers import Offer
+from .._paths import name
+from .._ranks import Ranks, connected
+from .._report import logged, report_of
+from .._settings import AnyPath, SaveSettings, Settings, options_of
+from ._plans import PlanLoader, PlanSaver
+
+
+class _Storage:
+    def __init__(self, path: AnyPath | None, kind: Any, settings: Any, **more: Any) -> None:
+        self._path, self._timeout = path, settings.get("timeout")
+        self._options = functools.partial(options_of, kind, settings, **more)
+        self._uses_collectives = True
+        self._options()
+
+    def reset(self, checkpoint_id: AnyPath | None = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    @property
+    def checkpoint_id(self) -> AnyPath | None:
+        return self._path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: AnyPath) -> bool:
+        return "://" not in os.fspath(checkpoint_id).removeprefix("s3://")
+
+    # DCP does not say which ranks make the call, so they sign their plans.
+    def prepare_local_plan(self, plan: Any) -> Any:
+        dist = initialised_torch()
+        return dataclasses.replace(plan, storage_data=dist and dist.get_rank())
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        members = [plan.storage_data for plan in plans]
+        return [dataclasses.replace(plan, storage_data=members) for plan in plans]
+
+    def _ranks(self, plan: Any, purpose: str) -> Ranks:
+        dist, timeout = initialised_torch(), self._timeout
+        if not dist:
+            return connected(group_of(None), timeout)
+        members = plan.storage_data if self._uses_collectives else range(dist.get_world_size())
+        return connected(of_torch(members, purpose), timeout)
+
+    def _folder(self) -> AnyPath:
+        if self._path is None:
+            raise InvalidError("give the storage a path, or pass `checkpoint_id`")
+        return self._path
+
+
+class StorageWriter(_Storage, dcp.StorageWriter):
+    """For `dcp.save` and `dcp.async_save`. It takes the settings of `shardkeep.save`."""
+
+    def __init__(self, path: AnyPath | None = None, **settings: Unpack[SaveSettings]) -> None:
+        super().__init__(path, SaveSettings, settings)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._uses_collectives = kwargs.get("use_collectives", True)
+
+    def write_data(self, plan: Any, planner: Any) -> Future[Any]:
+        # `async_save` calls this on a thread of its own, beside whatever the job does.
+        ranks = self._ranks(plan, "dcp.save")
+        saver = PlanSaver(plan, planner, ranks)
+        fields = ranks.native.save(saver, self._folder(), self._options())
+        logged("saved", report_of(fields, saver.notes), ranks.rank)
+        return _finished([])
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        """The checkpoint was committed in `write_data`."""
+
+
+class StorageReader(_Storage, dcp.StorageReader):
+    """For `dcp.load`. Unlike DCP's own, it converts dtypes only with `cast`."""
+
+    def __init__(
+        self, path: AnyPath | None = None, *, cast: bool = False, **settings: Unpack[Settings]
+    ) -> None:
+        super().__init__(path, Settings, settings, cast=cast)
+        if settings.get("shared_folder") is False:
+            raise InvalidError(
+                "DCP reads on every rank, so it needs a shared folder; use `shardkeep.load`"
+            )
+
+    def read_metadata(self) -> Any:
+        entries, paths = {}, {}
+        for offer in map(Offer._make, _native.describe(self._folder())):
+            # To DCP, a tuple is one value, even if it holds tensors.
+            tuples = [at for at, key in enumerate(offer.path) if isinstance(key, tuple) and key[1]]
+            path = offer.path[: min(tuples, default=len(offer.path))]
+            paths[name(path)] = tuple(it[0] if isinstance(it, tuple) else str(it) for it in path)
+            entries[name(path)] = dcp.BytesStorageMetadata()
+            if offer.dtype and not tuples:
+                size, origin = torch.Size(offer.shape), torch.Size([0] * len(offer.shape))
+                properties = TensorProperties(dtype=getattr(torch, offer.dtype))
+                chunks = [dcp.ChunkStorageMetadata(origin, size)]
+                entries[name(path)] = dcp.TensorStorageMetadata(properties, size, chunks)
+        return dcp.Metadata(entries, planner_data=paths)
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._metadata = metadata
+
+    def read_data(self, plan: Any, planner: Any) -> Future[Any]:
+        ranks = self._ranks(plan, "")
+        loader = PlanLoader(plan, planner, self._metadata, ranks)
+        fields = ranks.native.load(loader, self._folder(), self._options())
+        logged("loaded", report_of(fields, loader.notes), ranks.rank)
+        return _finished(None)
+
+
+def _finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future

@@ -8,6 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # A shell starts a background command with Ctrl-C ignored, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("jobs", "setups")
+pytest_plugins = ["buckets"]
 
 
 @pytest.fixture(autouse=True)

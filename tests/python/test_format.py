@@ -68,7 +68,7 @@ def numbered(*shape):
 
 def combined_layouts():
     """Whole tensors, each with a layout on 4 ranks."""
-    on = sk.Layout.on({"dp": 2, "tp": 2}, [3, 1, 0, 2])
+    on = sk.Layout.on({"dp": 2, "tp": 2}, ranks=[3, 1, 0, 2])
     rows, columns = np.indices((300, 1100), "i4")
     return {
         "padded": (numbered(3, 5), on.pad(1, 8).split("tp", 1).split_flat("dp", 1, 14)),
@@ -114,6 +114,8 @@ def write_more():
     execute(BIN / "shardkeep", "import", "x.safetensors", MORE / "imported")
     layout = ["--mesh", "dp=3,tp=2", "--compression", "zstd"]
     execute(BIN / "shardkeep", "reshard", MORE / "sharded", MORE / "resharded", *layout)
+    in_parts = ["reshard", MORE / "sharded", MORE / "parts", "--world-size", "1", *layout[2:]]
+    execute(ROOT / "scripts/mpirun", "-n", "3", ROOT / "target/debug/cli", *in_parts)
 
 
 @pytest.fixture
@@ -124,7 +126,7 @@ def more():
     return shutil.copytree(MORE, Path("more"))
 
 
-@pytest.mark.parametrize("name", ["sharded", "resharded"])
+@pytest.mark.parametrize("name", ["sharded", "resharded", "parts"])
 def test_combined_layouts_and_diverged_replicas_still_load(more, name):
     def load():
         _, state = sharded(dist.get_rank(), 9)

@@ -195,7 +195,7 @@ def test_an_exception_in_one_ranks_object_is_every_ranks_error(method):
             sk.Error, match="rank 1: callback: KeyError: 'its own trouble'"
         ) as raised:
             sk.load(state, "ckpt")
-        assert (raised.value.__cause__ is not None) == (dist.get_rank() == 1)
+        assert isinstance(raised.value.__cause__, KeyError) == (dist.get_rank() == 1)
         sk.save({"still": "works"}, "after")
 
     run(2, load)

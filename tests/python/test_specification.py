@@ -153,7 +153,7 @@ def test_generators_have_each_ranks_state():
     assert leaves["same",] == {rank: np.random.PCG64(5).state for rank in range(2)}
 
 
-@pytest.mark.parametrize("name", ["sharded", "resharded"])
+@pytest.mark.parametrize("name", ["sharded", "resharded", "parts"])
 def test_cuts_combine_on_a_mesh_in_any_order_of_ranks(name):
     leaves = read(f"version-1-more/{name}").leaves
     assert leaves["padded",] == numbered(3, 5)
@@ -165,7 +165,7 @@ def test_cuts_combine_on_a_mesh_in_any_order_of_ranks(name):
     assert leaves["tiled",] == tensor(rows // 50 * 11 + columns // 100, "int32")
 
 
-@pytest.mark.parametrize("name", ["sharded", "resharded"])
+@pytest.mark.parametrize("name", ["sharded", "resharded", "parts"])
 def test_replicas_that_differed_give_each_rank_all_its_boxes(name):
     leaves = read(f"version-1-more/{name}").leaves
     assert leaves["diverged",] == {

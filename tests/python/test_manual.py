@@ -1,0 +1,140 @@
+"""The examples of the README, the manual and `--help` run, and their links lead somewhere."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from jobs import BIN, ROOT, execute, run
+
+import shardkeep as sk
+from shardkeep.torch import DataLoader
+
+PAGES = {it.stem: it for it in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+COMMANDS = "import reshard export inspect verify diff ls prune completions"
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
+    found = {page: pattern.findall(path.read_text()) for page, path in PAGES.items()}
+    return {f"{page}-{at}": it for page in found for at, it in enumerate(found[page], 1)}
+
+
+def given():
+    """The names that the examples take for granted."""
+    mlp = torch.nn.ModuleDict({"down": torch.nn.Linear(4, 4)})
+    parts = {"block": torch.nn.ModuleDict({"mlp": mlp}), "head": torch.nn.Linear(4, 1)}
+    model = torch.nn.ModuleDict(parts)
+    optimizer = torch.optim.AdamW(model.parameters())
+    dataset = torch.ones(200, 4)
+
+    def mean_loss(batch):
+        return model.head(mlp.down(batch)).mean()
+
+    def train_step(batch=dataset):
+        (loss := mean_loss(batch)).backward()
+        optimizer.step()
+        return loss
+
+    train_step()
+    return {
+        **{"sk": sk, "sys": sys, "dist": dist, "dcp": dcp, "DataLoader": DataLoader},
+        **{"model": model, "optimizer": optimizer, "dataset": dataset, "EPOCHS": 200, "STEPS": 3},
+        **{"mean_loss": mean_loss, "train_step": train_step, "state": {"w": torch.ones(2)}},
+        **{"rows": torch.ones(250, 64), "local": torch.ones(1536, 1), "share": torch.ones(26)},
+        **{"labels": torch.ones(3), "summed_token_loss": 6.0, "path": "ckpt"},
+        "scheduler": torch.optim.lr_scheduler.ConstantLR(optimizer),
+    }
+
+
+def with_a_batch(names):
+    next(iter(names.setdefault("loader", DataLoader(names["dataset"], 2))))
+
+
+def imported(key):
+    def prepare(names):
+        sk.save({"model": names["model"], key: names["optimizer"]}, "runs/gpt2/step-500")
+
+    return prepare
+
+
+PREPARED = {
+    "resuming-2": with_a_batch,
+    "migration-1": imported("optim"),
+    "migration-2": imported("optimizer"),
+}
+# What an example leaves: the steps of its run, or the value of one of its names.
+STEPS = {"README-1": [500, 600], "python-3": [3], "resuming-1": [500], "python-1": [1000]}
+VALUES = {"python-1": ("step", 1000), "resuming-2": ("loss", 2.0)}
+
+
+def localised(code, bucket):
+    return code.replace("s3://my-bucket", bucket)
+
+
+@pytest.mark.parametrize("name", blocks("python"))
+def test_a_python_example_runs(name, bucket):
+    code = compile(localised(blocks("python")[name], bucket), name, "exec")
+
+    def example():
+        PREPARED.get(name, id)(names := given())
+        exec(code, names)
+        return name in VALUES and float(names[VALUES[name][0]])
+
+    if name.startswith("gpus"):
+        assert all(hasattr(sk, it) for it in re.findall(r"sk\.(\w+)", blocks("python")[name]))
+        return
+    assert run(1, example) == [name in VALUES and VALUES[name][1]]
+    assert name not in STEPS or [it.step for it in sk.ls("runs/gpt2")] == STEPS[name]
+
+
+def prepare_files(bucket):
+    names = given()
+    state = {"model": names["model"], "optim": names["optimizer"]}
+    for folder in ("runs/gpt2", f"{bucket}/runs/gpt2"):
+        with sk.Checkpointer(folder, state) as ckpt:
+            ckpt.save(1000, metric=1.0)
+    sk.save(state, "ckpt")
+    dcp.save({"model": names["model"].state_dict()}, checkpoint_id="old/step-500")
+    torch.save({"model": names["model"].state_dict()}, "old/last.pt")
+    Path("rules.toml").write_text(blocks("toml")["resharding-1"])
+
+
+def run_commands(text, bucket):
+    lines = re.findall(r"^ *((?:source <\()?shardkeep .*)", text, re.M)
+    assert lines
+    run(1, prepare_files, bucket)
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    for line in lines:
+        execute("bash", "-c", localised(line, bucket), env=environment)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, it in blocks("sh").items() if re.search("^shardkeep ", it, re.M)]
+)
+def test_the_commands_of_a_page_run(name, bucket):
+    # test_zero.py imports a real ZeRO folder, and here DCP's stands in its place.
+    run_commands(blocks("sh")[name].replace("import old runs", "import old/step-500 runs"), bucket)
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS.split()])
+def test_the_examples_of_help_run(command, bucket):
+    shown = execute(BIN / "shardkeep", *command.split(), "--help").stdout
+    run_commands(shown.partition("\nExamples:\n")[2], bucket)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES["README"].read_text()
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)

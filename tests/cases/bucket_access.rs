@@ -199,3 +199,11 @@ fn a_server_that_ignores_conditions_is_refused_unless_the_user_accepts_that() {
         &in_bucket("a"),
     );
 }
+
+#[test]
+fn keys_in_a_path_are_refused_and_not_shown() {
+    let (comm, path) = (shardkeep::Communicator::solo(), "s3://key:top/secret@bucket/a");
+    let error = shardkeep::async_save(&comm, &State::new(), path).unwrap().wait().unwrap_err();
+    assert_eq!(error.io_kind(), Some(std::io::ErrorKind::InvalidInput));
+    assert!(!error.to_string().contains("secret"), "{error}");
+}

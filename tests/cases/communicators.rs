@@ -139,3 +139,22 @@ fn a_rank_that_fails_outside_our_calls_ends_the_job() {
     let finished = finish(mpirun(2, RANK).arg("fail-early")).expect(4);
     assert_says(finished.stderr, &["a mistake of the job's own"]);
 }
+
+#[test]
+fn a_silent_rank_is_named_while_an_earlier_one_is_still_busy() {
+    let mut ends = shardkeep_comm::Communicator::threads(3);
+    let (_silent, busy, timeout) = (ends.pop(), ends.pop().unwrap(), Duration::from_secs(1));
+    std::thread::scope(|scope| {
+        let waits = scope.spawn(|| {
+            let (mut link, since) = (busy.lock(timeout).unwrap(), std::time::Instant::now());
+            while link.poll().is_ok() && since.elapsed() < 60 * timeout {
+                link.heartbeat();
+                std::thread::sleep(timeout / 100);
+            }
+            link.poll()
+        });
+        let reduced = ends[0].lock(timeout).unwrap().reduce(|_| Vec::new(), &mut |_| Ok(false));
+        assert_says(reduced.unwrap_err(), &["rank 2 was silent"]);
+        assert!(waits.join().unwrap().is_err());
+    });
+}

@@ -154,7 +154,9 @@ fn through_rank_0_a_store_that_hangs_holds_nobody() {
         )
     });
     assert_says(error, &["rank 0's store did not answer"]);
-    assert!(store.files().is_empty());
+    // Only the marker stays, which would explain a file that came late.
+    assert!(matches!(&store.files()[..], [marker] if format!("{marker:?}").contains(".dropped")));
+    assert_eq!(on_store(&store).read("/a").unwrap_err().kind(), shardkeep::ErrorKind::NotFound);
 }
 
 #[test]

@@ -64,3 +64,10 @@ def test_bash_completes_a_flag():
     typed = "COMP_WORDS=(shardkeep reshard --wor); COMP_CWORD=2; _shardkeep shardkeep --wor reshard"
     completed = execute("bash", "-c", f"source completions; {typed}; echo $COMPREPLY")
     assert completed.stdout == "--world-size\n"
+
+
+def test_a_rule_for_either_name_of_a_tie_applies():
+    sk.save({"embedding": (weight := np.ones((4, 4))), "head": weight}, "ckpt")
+    Path("rules.toml").write_text('[[rule]]\nmatch = "head"\nsplit = { tp = 1 }')
+    execute(COMMAND, *"reshard ckpt new --mesh tp=2 --rules rules.toml".split())
+    assert "tp splits dim 1" in execute(COMMAND, "inspect", "new", "--tensor", "head").stdout

@@ -252,6 +252,12 @@ impl Link {
             }
             let busy = heard? | serve(self)?;
             self.check(peer, since)?;
+            // This child may only be waiting for something that a later, lost one holds.
+            for later in self.children().filter(|&child| kind == Kind::Up && child > peer) {
+                if !self.parts.contains_key(&(later, kind, self.round)) {
+                    self.check(later, since)?;
+                }
+            }
             self.heartbeat();
             backoff.pause(busy);
         }

@@ -24,7 +24,7 @@ pub struct Error {
 }
 
 /// The system's reasons that a caller may want to tell apart. They travel between ranks by position.
-const CAUSES: [io::ErrorKind; 7] = [
+const CAUSES: [io::ErrorKind; 9] = [
     io::ErrorKind::StorageFull,
     io::ErrorKind::QuotaExceeded,
     io::ErrorKind::PermissionDenied,
@@ -32,6 +32,8 @@ const CAUSES: [io::ErrorKind; 7] = [
     io::ErrorKind::OutOfMemory,
     io::ErrorKind::TimedOut,
     io::ErrorKind::StaleNetworkFileHandle,
+    io::ErrorKind::InvalidInput,
+    io::ErrorKind::Unsupported,
 ];
 
 /// Errors, by what the caller can do about them.
@@ -46,7 +48,8 @@ pub enum ErrorKind {
     Corrupt,
     /// There is no checkpoint at the path, or no such name in a tree.
     NotFound,
-    /// The system refused: a full disk, say, or a missing permission. The call can be repeated.
+    /// The system refused: a full disk, say, or a missing permission. The call can be repeated,
+    /// once what [`io_kind`](Error::io_kind) names is mended.
     Storage,
     /// A rank left or stayed silent past the timeout. The communicator is unusable.
     Communication,
@@ -65,6 +68,8 @@ impl Error {
     }
 
     /// For a [`Storage`](ErrorKind::Storage) error, the system's reason, such as `StorageFull`, or else `Other`.
+    ///
+    /// `InvalidInput` is a wrong bucket, region or setting, and `Unsupported` a scheme or a server.
     pub fn io_kind(&self) -> Option<io::ErrorKind> {
         let cause = self.cause.and_then(|at| CAUSES.get(at).copied());
         (self.kind == ErrorKind::Storage).then_some(cause.unwrap_or(io::ErrorKind::Other))
@@ -82,7 +87,7 @@ impl Error {
     }
 
     pub fn io(action: &str, path: &Path, error: io::Error) -> Self {
-        Self::system(format!("{action} {}", path.display()), error)
+        Self::system(format!("{action} {}", shown(path)), error)
     }
 
     pub fn damaged(checkpoint: &Path, what: impl Display) -> Self {
@@ -157,6 +162,16 @@ impl From<shardkeep_cuda::CudaError> for Error {
     fn from(error: shardkeep_cuda::CudaError) -> Self {
         Self::new(ErrorKind::Device, error)
     }
+}
+
+/// The path, without the keys that some tools take in a URL, as in `s3://KEY:SECRET@bucket`.
+pub(crate) fn shown(path: &Path) -> String {
+    let text = path.display().to_string();
+    let hidden = text.split_once(":/").and_then(|(scheme, rest)| {
+        let (keys, place) = rest.trim_start_matches('/').rsplit_once('@')?;
+        keys.split('/').next()?.contains(':').then(|| format!("{scheme}://(hidden)@{place}"))
+    });
+    hidden.unwrap_or(text)
 }
 
 /// Returns an `Invalid` error unless the condition holds.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::agree::agree;
 use crate::checkpoint::{Lineage, publish};
-use crate::error::ensure;
+use crate::error::{ensure, shown};
 use crate::options::Choice;
 use crate::state::Local;
 use crate::team::Team;
@@ -46,7 +46,7 @@ impl Options {
 }
 
 pub(crate) fn describe(path: &Path) -> String {
-    format!("a save to {}", path.display())
+    format!("a save to {}", shown(path))
 }
 
 /// The path from the root, for use after the program may have changed its working folder.

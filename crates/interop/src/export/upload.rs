@@ -45,11 +45,11 @@ pub(super) fn upload(team: &mut Team<'_>, source: &dyn Source, to: &Destination<
     team.on_first(|| to.remove(&stale))
 }
 
-/// One part is sent while the next fills, and another may wait for a CRC.
+/// One part is sent while the next fills, and two may wait for a CRC: a header's and the directory's.
 fn check_room(memory: usize, file: &OutputFile) -> Result<()> {
     let has_crcs = file.items.iter().any(|item| !item.crc_places.is_empty());
     let part = Medium::Bucket.part_bytes(file.size);
-    let needed = (2 + usize::from(has_crcs)) * part + OTHER_BYTES;
+    let needed = (2 + 2 * usize::from(has_crcs)) * part + OTHER_BYTES;
     if needed <= memory || part == Medium::Bucket.part_bytes(0) {
         return Ok(());
     }

@@ -62,9 +62,15 @@ fn lay_out(old: &Catalog, layout: &NewLayout, rules: &Rules) -> Result<(Catalog,
     rules.check(&mesh)?;
     let mut chosen = vec![None; old.arrays.len()];
     let mut matched = HashSet::new();
-    for leaf in &old.leaves {
+    // Tied names share an array, which follows the first rule that matches any of them.
+    let mut leaves = Vec::from_iter(old.leaves.iter().map(|it| (rules.find(&it.path.name()), it)));
+    leaves.sort_by_key(|it| it.0.unwrap_or(usize::MAX));
+    for (found, leaf) in leaves {
         let Content::Tensor(position) = leaf.content else { continue };
-        let (array, found) = (&old.arrays[position], rules.find(&leaf.path.name()));
+        if chosen[position].is_some() {
+            continue;
+        }
+        let array = &old.arrays[position];
         matched.extend(found);
         let rule = match found {
             _ if array.shape.is_empty() => Rule::replicated(mesh.clone()),
@@ -73,7 +79,7 @@ fn lay_out(old: &Catalog, layout: &NewLayout, rules: &Rules) -> Result<(Catalog,
             }
             None => carry::carry(array, &mesh, matches!(layout, NewLayout::WorldSize(_))),
         };
-        chosen[position].get_or_insert(rule);
+        chosen[position] = Some(rule);
     }
     let mut shared = HashSet::<Arc<Distribution>>::new();
     let arrays = old.arrays.iter().zip(chosen).map(|(array, rule)| {

@@ -24,7 +24,7 @@ class NotFoundError(Error, FileNotFoundError):
 
 
 class StorageError(Error, OSError):
-    """The system refused, for the reason in `errno`. The call can be repeated."""
+    """The system refused, for the reason in `errno`. Once that is mended, call again."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -65,6 +65,8 @@ _REASONS = {
     "OutOfMemory": errno.ENOMEM,
     "TimedOut": errno.ETIMEDOUT,
     "StaleNetworkFileHandle": errno.ESTALE,
+    "InvalidInput": errno.EINVAL,
+    "Unsupported": errno.ENOTSUP,
 }
 
 

@@ -51,14 +51,15 @@ pub fn publish(
 
     team.aftermath = Some("the folder holds either the new checkpoint or the earlier one, whole");
     let (mut is_settled, timeout) = (team.rank() != 0, team.options.timeout);
+    let is_alone = team.size() == 1;
     let committed = team.reduce(files, joined, |files| {
         is_settled = true;
         files
             .and_then(|files| claim.commit(catalog, files, timeout))
             .map_err(|error| claim.give_up(error))
     });
-    let (stored_bytes, stale): (u64, Vec<String>) =
-        committed.map_err(|error| if is_settled { error } else { claim.give_up(error) })?;
+    let (stored_bytes, stale): (u64, Vec<String>) = committed
+        .map_err(|error| if is_settled { error } else { claim.abandon(error, is_alone) })?;
     team.phase("commit");
     team.aftermath = Some("the new checkpoint is in place, and durable");
 
@@ -199,16 +200,23 @@ impl<'a> Claim<'a> {
         // The data files' names must be durable before a manifest that lists them can be.
         self.folder.sync()?;
         let target = path.join(MANIFEST);
-        store
-            .promote(&pending, &target, &bytes)
-            .map_err(|error| Error::io("write", &target, error))?;
+        store.promote(&pending, &target, &bytes).map_err(|error| match is_absent(&error) {
+            true => superseded(self.folder),
+            false => Error::io("write", &target, error),
+        })?;
         self.folder.sync()?;
         names.retain(|name| save_id(name).is_some_and(|id| id < self.id));
         Ok((manifest.stored_bytes(), names))
     }
 
-    /// Removes this save's files, if it is certain that no manifest names them.
+    /// For when no rank is writing.
     fn give_up(&self, error: Error) -> Error {
+        self.abandon(error, true)
+    }
+
+    /// Removes this save's files, if it is certain that no manifest names them. Unless all ranks
+    /// `have_stopped`, the marker stays, so that files which come late do not look like damage.
+    fn abandon(&self, error: Error, have_stopped: bool) -> Error {
         let (folder, dropped) = (self.folder, Marker::Dropped.name(self.id));
         let error = match folder.revoke(self.id) {
             Ok(true) => error,
@@ -225,12 +233,15 @@ impl<'a> Claim<'a> {
             }
         };
         let clean = || {
+            if !have_stopped {
+                folder.abort_uploads(self.id);
+            }
             let names = folder.list()?;
             // A power cut must not bring back the claim, or lose its marker, before the data has gone.
             folder.sync()?;
             folder.remove_all(names.iter().filter(|name| data_id(name) == Some(self.id)))?;
             folder.sync()?;
-            folder.remove(&dropped)
+            if have_stopped { folder.remove(&dropped) } else { Ok(()) }
         };
         if clean().is_ok() && self.is_new {
             folder.store.remove_folder(folder.path).ok();

@@ -79,10 +79,14 @@ impl<'a> Folder<'a> {
     /// Drops another job's claim, and the uploads that it may have left open.
     pub(crate) fn fence_off(&self, id: SaveId) -> Result<()> {
         if self.revoke(id)? {
-            // This needs a permission of its own, and only saves money.
-            self.store.abort_uploads(self.path, &|name| data_id(name) == Some(id)).ok();
+            self.abort_uploads(id);
         }
         Ok(())
+    }
+
+    /// This needs a permission of its own, and only saves money, so a failure is passed over.
+    pub(crate) fn abort_uploads(&self, id: SaveId) {
+        self.store.abort_uploads(self.path, &|name| data_id(name) == Some(id)).ok();
     }
 
     pub(crate) fn sync(&self) -> Result<()> {

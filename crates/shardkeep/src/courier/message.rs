@@ -9,7 +9,7 @@ use shardkeep_comm::{CommError, Link};
 use crate::message::{decode, encode};
 
 /// The failures that a caller tells apart. They travel by position.
-const KINDS: [ErrorKind; 9] = [
+const KINDS: [ErrorKind; 11] = [
     ErrorKind::NotFound,
     ErrorKind::NotADirectory,
     ErrorKind::UnexpectedEof,
@@ -19,6 +19,8 @@ const KINDS: [ErrorKind; 9] = [
     ErrorKind::ReadOnlyFilesystem,
     ErrorKind::TimedOut,
     ErrorKind::StaleNetworkFileHandle,
+    ErrorKind::InvalidInput,
+    ErrorKind::Unsupported,
 ];
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -23,6 +23,7 @@ struct Candidate {
     path: OsString,
     /// Its save, or why its manifest cannot be read.
     id: Result<SaveId>,
+    is_marked: bool,
 }
 
 /// `None` if the run has no checkpoint. Collective.
@@ -54,7 +55,7 @@ fn try_each(
     let (run, is_first) = (Folder { store: &*team.options.store, path: run }, team.rank() == 0);
     let mut damage = Vec::new();
     let (candidates, notes) = team.on_first(|| candidates(run, step))?;
-    for Candidate { step, path, id } in candidates {
+    for Candidate { step, path, id, is_marked } in candidates {
         let folder = run.at(path.as_ref());
         let marker = id
             .as_ref()
@@ -64,7 +65,7 @@ fn try_each(
         // A marker only steers retention, so a run that cannot be written to resumes without it.
         match id.and_then(|_| load(team, state, folder.path)) {
             Ok(mut report) => {
-                marker.map(|marker| folder.remove(&marker));
+                marker.filter(|_| is_marked).map(|marker| folder.remove(&marker));
                 report.notes.extend(notes);
                 if !damage.is_empty() {
                     let note = fallback_note(step, &damage, &report);
@@ -159,7 +160,12 @@ fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<(Vec<Candidate>, Vec
             Condition::Unreadable(error) => Err(error.clone()),
             Condition::Foreign | Condition::Vacant => return None,
         };
-        Some(Candidate { step: entry.step, path: entry.path.clone().into(), id })
+        Some(Candidate {
+            step: entry.step,
+            path: entry.path.clone().into(),
+            id,
+            is_marked: !entry.is_sound(),
+        })
     };
     Ok((line.into_iter().filter_map(candidate).collect(), notes))
 }

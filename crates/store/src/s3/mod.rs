@@ -92,7 +92,14 @@ impl Store for S3Store {
         match folder.list()? {
             Some(names) => Ok(names),
             None if folder.key.is_root() => Ok(Vec::new()),
-            None => Err(folder.head().err().unwrap_or(ErrorKind::NotADirectory.into())),
+            None => Err(match folder.head() {
+                Ok(_) => ErrorKind::NotADirectory.into(),
+                // A policy for `folder/*` does not cover the folder's own name.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    ErrorKind::NotFound.into()
+                }
+                Err(error) => error,
+            }),
         }
     }
 

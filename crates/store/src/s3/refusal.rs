@@ -104,7 +104,12 @@ impl fmt::Display for Refusal {
             "" => reason.unwrap_or_default().to_owned(),
             code => format!("{code}: {}", self.message),
         };
-        let text = String::from_iter(text.chars().filter(|it| !it.is_control()).take(300));
+        // Whole words, because half of a secret could not be found and hidden.
+        let fitting = text.split_whitespace().scan(0, |len, word| {
+            *len += word.len() + 1;
+            (*len <= 300).then(|| word.replace(char::is_control, ""))
+        });
+        let text = Vec::from_iter(fitting).join(" ");
         write!(f, "{} {text}", self.status)
     }
 }

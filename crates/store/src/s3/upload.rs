@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::Method;
@@ -27,6 +27,8 @@ pub(super) struct Upload {
     stamp: Stamp,
     /// From the first part until the upload is complete.
     id: Mutex<Option<String>>,
+    /// Why it could not be begun, so that the waiting threads do not each try again.
+    refusal: OnceLock<(ErrorKind, String)>,
     parts: Mutex<Parts>,
 }
 
@@ -54,8 +56,8 @@ impl AsRef<[u8]> for Shared {
 impl Upload {
     pub(super) fn new(object: Object, size: u64, replaces: bool) -> Self {
         let (part_len, exact_size) = (Medium::Bucket.part_bytes(size), replaces.then_some(size));
-        let (id, parts) = Default::default();
-        Self { object, part_len, exact_size, stamp: Stamp::new(), id, parts }
+        let (id, refusal, parts) = Default::default();
+        Self { object, part_len, exact_size, stamp: Stamp::new(), id, refusal, parts }
     }
 
     fn id(&self) -> Result<String> {
@@ -63,9 +65,14 @@ impl Upload {
         if let Some(id) = &*id {
             return Ok(id.clone());
         }
+        if let Some((kind, why)) = self.refusal.get() {
+            return Err(Error::new(*kind, why.clone()));
+        }
         let begun = client.call(0, async || {
             Ok(client.s3.create_multipart_opts(key, self.stamp.attributes().into()).await?)
-        })?;
+        });
+        let begun =
+            begun.inspect_err(|error| _ = self.refusal.set((error.kind(), error.to_string())))?;
         Ok(id.insert(begun).clone())
     }
 

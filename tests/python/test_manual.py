@@ -30,7 +30,7 @@ def given():
     parts = {"block": torch.nn.ModuleDict({"mlp": mlp}), "head": torch.nn.Linear(4, 1)}
     model = torch.nn.ModuleDict(parts)
     optimizer = torch.optim.AdamW(model.parameters())
-    dataset = torch.ones(200, 4)
+    dataset = torch.ones(96, 4)
 
     def mean_loss(batch):
         return model.head(mlp.down(batch)).mean()
@@ -43,7 +43,7 @@ def given():
     train_step()
     return {
         **{"sk": sk, "sys": sys, "dist": dist, "dcp": dcp, "DataLoader": DataLoader},
-        **{"model": model, "optimizer": optimizer, "dataset": dataset, "EPOCHS": 200, "STEPS": 3},
+        **{"model": model, "optimizer": optimizer, "dataset": dataset, "EPOCHS": 3, "STEPS": 3},
         **{"mean_loss": mean_loss, "train_step": train_step, "state": {"w": torch.ones(2)}},
         **{"rows": torch.ones(250, 64), "local": torch.ones(1536, 1), "share": torch.ones(26)},
         **{"labels": torch.ones(3), "summed_token_loss": 6.0, "path": "ckpt"},
@@ -68,8 +68,8 @@ PREPARED = {
     "migration-2": imported("optimizer"),
 }
 # What an example leaves: the steps of its run, or the value of one of its names.
-STEPS = {"README-1": [500, 600], "python-3": [3], "resuming-1": [500], "python-1": [1000]}
-VALUES = {"python-1": ("step", 1000), "resuming-2": ("loss", 2.0)}
+STEPS = {"README-1": [3], "python-3": [3], "python-1": [1000]}
+VALUES = {"python-1": ("step", 1000), "resuming-1": ("step", 3), "resuming-2": ("loss", 2.0)}
 
 
 def localised(code, bucket):

@@ -33,8 +33,11 @@ pub fn publish(
     lineage: Lineage,
 ) -> Result<Report> {
     let folder = Folder { store: &*team.options.store, path };
-    let (id, is_new) =
-        team.on_first(|| Claim::take(folder, lineage).map(|claim| (claim.id, claim.is_new)))?;
+    let (id, is_new, first_path) = team.on_first(|| {
+        Claim::take(folder, lineage).map(|it| (it.id, it.is_new, path.as_os_str().to_owned()))
+    })?;
+    // A relative path may have been anchored in another working folder on each rank.
+    let path = if team.options.shared.through_first { Path::new(&first_path) } else { path };
     let claim = Claim { folder, lineage, id, is_new };
     claim.check_seen(team)?;
     team.reach(path);

@@ -79,6 +79,13 @@ impl Refusal {
                     "{server} refuses the session token, which may have expired; renew AWS_SESSION_TOKEN"
                 ),
             ),
+            // The reply to a HEAD has no body, and so no code.
+            (403, "", _) => (
+                ErrorKind::PermissionDenied,
+                format!(
+                    "{server} answered {self}; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the keys' permissions"
+                ),
+            ),
             (status, code, _) => {
                 let kind = match status {
                     401 | 403 => ErrorKind::PermissionDenied,

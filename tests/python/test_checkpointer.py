@@ -1,6 +1,7 @@
 """Background saves, and the checkpointer."""
 
 import copy
+import multiprocessing
 import os
 import random
 import signal
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import assert_same, run
+from jobs import assert_same, execute, run
 from setups import build
 from torch import nn
+from torch.utils.data import DataLoader as TorchLoader
 
 import shardkeep as sk
+from shardkeep.torch import DataLoader
 
 
 def test_the_state_may_change_as_soon_as_an_async_save_returns():
@@ -113,6 +116,27 @@ def test_one_ranks_request_makes_all_save_and_stop(ask):
                     return state["at"], sk.read("run")["at"]
 
     assert run(2, train) == [(4, 4)] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "number"),
+    [(DataLoader, signal.SIGTERM), (DataLoader, signal.SIGUSR1), (TorchLoader, signal.SIGUSR1)],
+)
+def test_a_signal_to_all_processes_of_a_job_spares_the_loaders_workers(kind, number):
+    def train():
+        with sk.Checkpointer("run", {}) as ckpt:
+            batches = iter(kind(range(100), 2, num_workers=1))
+            next(batches)
+            (worker,) = multiprocessing.active_children()
+            execute("bash", "-c", f"kill -{number:d} {worker.pid} {os.getpid()}")
+            # More than were fetched ahead, so the worker has been at work since the signal.
+            assert [int(next(batches)[0]) for _ in range(10)] == list(range(2, 22, 2))
+            assert ckpt.step(1) or ckpt.step(2)
+        del batches
+        worker.join(60)
+        return worker.exitcode, len(sk.ls("run"))
+
+    assert run(1, train) == [(0, 1)]
 
 
 def test_the_best_is_kept_and_an_earlier_step_can_be_resumed():

@@ -69,5 +69,5 @@ def test_bash_completes_a_flag():
 def test_a_rule_for_either_name_of_a_tie_applies():
     sk.save({"embedding": (weight := np.ones((4, 4))), "head": weight}, "ckpt")
     Path("rules.toml").write_text('[[rule]]\nmatch = "head"\nsplit = { tp = 1 }')
-    execute(COMMAND, *"reshard ckpt new --mesh tp=2 --rules rules.toml".split())
+    execute(COMMAND, "reshard", "ckpt", "new", "--mesh=tp=2", "--rules=rules.toml")
     assert "tp splits dim 1" in execute(COMMAND, "inspect", "new", "--tensor", "head").stdout

@@ -30,6 +30,12 @@ fn launched_size() -> Option<usize> {
     shardkeep_comm::launched_size()
 }
 
+/// Makes a data loader's worker outlast the signal that preempts its job.
+#[pyfunction]
+fn shield_worker(master: u32) {
+    shardkeep::internal::shield_worker(master);
+}
+
 /// The version of the NCCL that CUDA tensors would move over.
 #[pyfunction]
 fn nccl_version(py: Python<'_>) -> PyResult<i32> {
@@ -53,7 +59,7 @@ mod _native {
         options::Options,
         replay::{Mask, sample_seed, samples},
         report::{Pending, ls},
-        run_command,
+        run_command, shield_worker,
         tree::read,
         value::Slot,
     };

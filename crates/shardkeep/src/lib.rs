@@ -98,7 +98,7 @@ pub mod internal {
     };
     pub use crate::report::some_of;
     pub use crate::restore::{chooser, pair, select, unused};
-    pub use crate::run::{Pruned, prune};
+    pub use crate::run::{Pruned, prune, shield_worker};
     pub use crate::state::{Adapter, Marks, RankCopy, Scope, Slot};
     pub use crate::team::Team;
     pub use crate::tree::Placer;

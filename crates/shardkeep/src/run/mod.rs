@@ -15,3 +15,4 @@ pub use listing::Saved;
 pub use prune::{Pruned, prune};
 pub use retention::{BestMode, Retention};
 pub use schedule::{Schedule, Step};
+pub use signals::shield_worker;

@@ -1,6 +1,6 @@
 //! Catching SIGTERM and SIGUSR1 while any checkpointer wants them.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
@@ -8,8 +8,10 @@ use parking_lot::Mutex;
 const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGUSR1];
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
-/// The process that listens. A forked child inherits the handler, and must still be able to end.
+/// The process that listens. A forked child inherits the handler, and SIGTERM must still end it.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
+/// In a worker, the process that may end it.
+static MASTER: AtomicU32 = AtomicU32::new(0);
 static INSTALLED: Mutex<Option<Installed>> = Mutex::new(None);
 
 struct Installed {
@@ -21,19 +23,45 @@ struct Installed {
 extern "C" fn catch(signal: c_int) {
     if PROCESS.load(SeqCst) == std::process::id() {
         COUNT.fetch_add(1, SeqCst);
-        return;
+    } else if signal == libc::SIGTERM {
+        // SAFETY: both calls are allowed in a signal handler.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
     }
-    // SAFETY: both calls are allowed in a signal handler.
+}
+
+extern "C" fn catch_in_worker(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+    // SAFETY: the system passes a valid `info`, and `_exit` is allowed in a signal handler.
     unsafe {
-        libc::signal(signal, libc::SIG_DFL);
-        libc::raise(signal);
+        if signal == libc::SIGTERM && (*info).si_pid() as u32 == MASTER.load(SeqCst) {
+            libc::_exit(0);
+        }
     }
+}
+
+/// Makes this process, which works for `master`, outlast the signals unless that one sends them.
+///
+/// A scheduler signals all processes of a job, and the rank needs its workers until it has saved.
+/// Unlike ignoring them, a handler is not passed on to the programs that a worker starts.
+pub fn shield_worker(master: u32) {
+    MASTER.store(master, SeqCst);
+    let action = action(catch_in_worker as *const (), libc::SA_SIGINFO);
+    SIGNALS.into_iter().for_each(|signal| _ = replace(signal, &action));
+}
+
+fn action(handler: *const (), flags: c_int) -> libc::sigaction {
+    // SAFETY: all zeros are a valid action, with an empty mask.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    (action.sa_sigaction, action.sa_flags) = (handler as usize, flags | libc::SA_RESTART);
+    action
 }
 
 /// Sets a signal's action, and returns the one before.
 fn replace(signal: c_int, action: &libc::sigaction) -> libc::sigaction {
     let mut previous = *action;
-    // SAFETY: the action is either one that was in force, or `catch`, which is safe in a signal.
+    // SAFETY: the action is either one that was in force, or ours, which is safe in a signal.
     unsafe { libc::sigaction(signal, action, &mut previous) };
     previous
 }
@@ -48,10 +76,7 @@ impl Listener {
         let (mut installed, count) = (INSTALLED.lock(), COUNT.load(SeqCst));
         PROCESS.store(std::process::id(), SeqCst);
         let install = || {
-            // SAFETY: all zeros are a valid action, with an empty mask.
-            let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
-            (action.sa_sigaction, action.sa_flags) =
-                (catch as extern "C" fn(c_int) as usize, libc::SA_RESTART);
+            let action = action(catch as *const (), 0);
             let previous = SIGNALS.map(|signal| replace(signal, &action));
             Installed { listeners: 0, previous }
         };

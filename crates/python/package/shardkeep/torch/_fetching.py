@@ -1,5 +1,6 @@
 """Reading and collating samples, with the global generators seeded from each."""
 
+import multiprocessing
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -88,12 +89,15 @@ def unchanged(item: Any) -> Any:
 
 
 class WorkerStart:
-    """Shows a worker's code the user's dataset, as torch's own loader would."""
+    """Shows a worker's code the user's dataset, as torch's own loader would, and keeps the
+    worker alive through a preemption."""
 
     def __init__(self, then: Callable[[int], None] | None) -> None:
         self._then = then
 
     def __call__(self, worker: int) -> None:
+        if master := multiprocessing.parent_process():
+            _native.shield_worker(master.pid or 0)
         info = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self._then:

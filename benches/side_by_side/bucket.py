@@ -117,12 +117,19 @@ def _contenders(bench: Bench, shards: Shards) -> dict[str, tuple[Call, Call]]:
     def save_tuned(url: str) -> None:
         dcp.save(state, storage_writer=FsspecWriter(url, thread_count=4), planner=planner)
 
+    def save_with_crc(url: str) -> None:
+        with patch.dict(
+            os.environ, AWS_UNSIGNED_PAYLOAD="true", AWS_CHECKSUM_ALGORITHM="crc64nvme"
+        ):
+            sk.save(state, url)
+
     def load(url: str) -> None:
         dcp.load(state, checkpoint_id=url)
 
     raws = {f"raw, {it} MiB": Raw(bench.rank, memory, 4, it << 20) for it in (8, 64)}
     return {
         OURS: (partial(sk.save, state), partial(sk.load, state)),
+        f"{OURS}, CRC": (save_with_crc, partial(sk.load, state)),
         "DCP": (lambda url: dcp.save(state, checkpoint_id=url), load),
         "DCP, tuned": (save_tuned, load),
         **{name: (it.write, it.read) for name, it in raws.items()},

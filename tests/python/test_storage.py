@@ -50,6 +50,13 @@ def test_a_path_object_names_a_bucket_too(bucket):
     assert_same(state["weight"], weight)
 
 
+def test_a_crc_can_take_the_place_of_the_signatures_hash(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_UNSIGNED_PAYLOAD", "true")
+    monkeypatch.setenv("AWS_CHECKSUM_ALGORITHM", "crc64nvme")
+    sk.save(state := {"weight": np.arange(5_000_000.0)}, bucket, compression="none")
+    assert_same(sk.read(bucket), state)
+
+
 def test_dcp_stores_in_a_bucket(bucket):
     def save():
         job = build("fsdp2", steps=1)

@@ -102,6 +102,19 @@ def test_a_folder_that_is_not_shared_is_refused():
     assert [it for it in Path().rglob("*") if it.is_file()] == []
 
 
+def test_a_resume_says_at_once_that_a_folder_is_not_shared():
+    def resume():
+        with pytest.raises(
+            sk.InvalidError, match="(?s)0: shared_folder=true\n.*1: shared_folder=f"
+        ):
+            sk.save({}, "ckpt", shared_folder=dist.get_rank() == 0)
+        train("run", "fsdp2", 1, shared_folder=False)
+        with pytest.raises(sk.StorageError, match="do not share the folder"):
+            train("run", "fsdp2", 1)
+
+    run(2, on_its_own_host, resume)
+
+
 def test_rank_0_can_write_and_read_for_all():
     def through_first(setup, steps):
         return on_its_own_host(train, "run", setup, steps, shared_folder=False)

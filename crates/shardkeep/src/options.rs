@@ -64,6 +64,25 @@ pub(crate) struct Shared {
     pub(crate) through_first: bool,
 }
 
+impl Shared {
+    /// Each as `name=value`, under the name that users know.
+    pub(crate) fn listed(&self) -> Vec<String> {
+        let Self { step, compare_fully, lenient, cast, choice, nccl, through_first } = self;
+        let Choice { subtree, rename, only } = choice;
+        vec![
+            format!("step={step:?}"),
+            format!("compare_replicas_fully={compare_fully}"),
+            format!("strict={}", !lenient),
+            format!("cast={cast}"),
+            format!("subtree={subtree:?}"),
+            format!("rename={rename:?}"),
+            format!("only={only:?}"),
+            format!("nccl={nccl:?}"),
+            format!("shared_folder={}", !through_first),
+        ]
+    }
+}
+
 /// Which of a source's leaves are loaded, and under which names.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Choice {

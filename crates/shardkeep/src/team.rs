@@ -56,7 +56,7 @@ struct Failure {
 #[derive(Serialize, Deserialize)]
 struct Opening {
     /// Each distinct call with its settings, and the lowest rank that made it.
-    calls: BTreeMap<(String, String), usize>,
+    calls: BTreeMap<(String, Vec<String>), usize>,
     /// The number of ranks on each set of cores.
     crowds: BTreeMap<u64, usize>,
 }
@@ -91,7 +91,7 @@ impl<'a> Team<'a> {
     /// As `open`, on any channel.
     pub(crate) fn on(channel: &'a Channel, options: &'a Options, call: &str) -> Result<Self> {
         let mut team = Self::join(channel, options)?;
-        let (call, place) = ((call.to_owned(), format!("{:?}", options.shared)), place());
+        let (call, place) = ((call.to_owned(), options.shared.listed()), place());
         let mine = Opening { calls: [(call, team.rank())].into(), crowds: [(place, 1)].into() };
         let crowds =
             team.reduce(options.check().map(|()| mine), Opening::merge, |all| all?.check())?;
@@ -251,9 +251,12 @@ impl Opening {
                 call == other_call,
                 "the ranks make different calls: {call} on rank {first}, and {other_call} on rank {second}"
             );
+            let differing = |these: &[String], those: &[String]| {
+                Vec::from_iter(these.iter().filter(|it| !those.contains(it)).cloned()).join(", ")
+            };
             return Err(Error::invalid(format!("the ranks give different options for {call}"))
-                .and(format!("rank {first}: {}", settings.trim_start_matches("Shared ")))
-                .and(format!("rank {second}: {}", other_settings.trim_start_matches("Shared "))));
+                .and(format!("rank {first}: {}", differing(settings, other_settings)))
+                .and(format!("rank {second}: {}", differing(other_settings, settings))));
         }
         Ok(self.crowds)
     }

@@ -53,6 +53,7 @@ pub(super) fn watch() -> Result<()> {
     }
     extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
         HOOK.get().inspect(|hook| hook());
+        super::drain_retired();
         *HAS_ENDED.write() = true;
         0
     }

@@ -6,7 +6,7 @@
 mod ending;
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit, take};
 use std::ptr::null_mut;
 use std::thread::{self, ThreadId};
 
@@ -191,6 +191,21 @@ impl Transport for Mpi {
 impl Drop for Mpi {
     fn drop(&mut self) {
         // MPI calls cannot be cancelled, so it may still use these buffers.
-        std::mem::forget((std::mem::take(&mut self.sending), std::mem::take(&mut self.receiving)));
+        let (sending, receiving) = (take(&mut self.sending), take(&mut self.receiving));
+        RETIRED.lock().push(ManuallyDrop::new(Self { sending, receiving, ..*self }));
+    }
+}
+
+/// Transports that have been dropped. Their peers' goodbyes may come later.
+static RETIRED: Mutex<Vec<ManuallyDrop<Mpi>>> = Mutex::new(Vec::new());
+
+/// Takes what has come for them. MPICH prints a warning for each message that is left at its end.
+fn drain_retired() {
+    /// MPI may need several calls to notice a message that has arrived.
+    const POLLS: usize = 64;
+    for transport in RETIRED.lock().iter_mut() {
+        for _ in 0..POLLS {
+            while let Ok(Some(_)) = transport.poll() {}
+        }
     }
 }

@@ -56,7 +56,10 @@ fn try_each(
     let mut damage = Vec::new();
     let (candidates, notes) = team.on_first(|| candidates(run, step))?;
     for Candidate { step, path, id, is_marked } in candidates {
-        let folder = run.at(path.as_ref());
+        // Ranks may reach the run by different paths, unless they reach it through rank 0.
+        let own = Path::new(&path).file_name().filter(|_| !team.options.shared.through_first);
+        let path = own.map_or_else(|| path.clone().into(), |name| run.path.join(name));
+        let folder = run.at(&path);
         let marker = id
             .as_ref()
             .ok()

@@ -1,6 +1,7 @@
 //! A checkpoint as a folder among other files.
 
 use std::fs;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use shardkeep::{Communicator, Compression, ErrorKind, Options, State};
@@ -183,12 +184,13 @@ fn data_files_without_their_manifest_are_not_overwritten_unasked() {
 
 #[test]
 fn auto_compresses_for_a_slow_store() {
-    let slow = SimulatedStore::default().with_hook(|operation, _| {
-        std::thread::sleep(Duration::from_millis(if operation == Operation::Write {
-            200
-        } else {
-            0
-        }));
+    // One write at a time, as on a device, so that more workers do not make it faster.
+    let device = Mutex::new(());
+    let slow = SimulatedStore::default().with_hook(move |operation, _| {
+        if operation == Operation::Write {
+            let _turn = device.lock().unwrap();
+            std::thread::sleep(Duration::from_millis(300));
+        }
         Fate::Fine
     });
     let report = save_numbered(&on_store(&slow).threads(1), 1, &[4096, 4096], "/a".as_ref());

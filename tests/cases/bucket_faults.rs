@@ -194,6 +194,35 @@ fn busy_replies_and_broken_connections_only_take_time() {
 }
 
 #[test]
+fn a_long_reply_that_breaks_is_taken_up_again() {
+    let (server, shape, path) = (Server::start(), [4096, 4096], &in_bucket("a"));
+    save_numbered(&server.access().options().compression(Compression::None), 1, &shape, path);
+    let requests = [Fate::Pass, Fate::CutReply].map(|fate| {
+        let proxy = Proxy::start(server.port, move |it| {
+            if it.is("GET", ".data") && it.number % 4 == 0 { fate.clone() } else { Fate::Pass }
+        });
+        let options = proxy.access().options().memory(32 << 20);
+        on_ranks(1, |comm| load_numbered(&options, comm, &shape, path));
+        proxy.count("GET", ".data")
+    });
+    // This budget has buffers of 512 KiB, which the tensor would fill 128 times.
+    assert!(requests[0] < 64 && requests[0] < requests[1], "{requests:?}");
+}
+
+#[test]
+fn a_rank_whose_replies_arrive_slowly_is_not_taken_for_dead() {
+    let (server, shape, path) = (Server::start(), [8192, 4096], &in_bucket("a"));
+    save_numbered(&server.access().options().compression(Compression::None), 2, &shape, path);
+    let slow = Proxy::start(server.port, |_| Fate::Trickle(Duration::from_secs(5)));
+    let reports = on_ranks(2, |comm| {
+        let access = if comm.rank() == 0 { server.access() } else { slow.access() };
+        let options = access.options().memory(32 << 20).timeout(Duration::from_secs(3));
+        load_numbered(&options, comm, &shape, path)
+    });
+    assert!(reports[0].duration > Duration::from_secs(5));
+}
+
+#[test]
 fn an_upload_whose_last_reply_is_lost_or_whose_start_hangs_still_completes() {
     let (server, [has_lost, has_hung]) = (Server::start(), <[AtomicBool; 2]>::default());
     let proxy = Proxy::start(server.port, move |request| {

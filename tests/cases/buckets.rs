@@ -33,6 +33,30 @@ fn a_checkpoint_loads_at_any_world_size_in_few_requests() {
 }
 
 #[test]
+fn a_stream_skips_gaps_and_asks_again_only_outside_its_reply() {
+    let (server, path) = (Server::start(), &in_bucket("a"));
+    let content = Vec::from_iter((0..1u32 << 18).flat_map(u32::to_le_bytes));
+    server.access().store().put(path, &content).unwrap();
+    let proxy = Proxy::start(server.port, |_| Fate::Pass);
+    let file = proxy.access().store().open(path).unwrap();
+    let (mut stream, mut bytes) = (file.stream().unwrap(), [0; 1000]);
+    for (offset, end, requests) in [
+        (8, 900_000, 1),
+        (1008, 900_000, 1),
+        (700_001, 900_000, 1),
+        (700_500, 900_000, 2),
+        (899_500, u64::MAX, 3),
+        ((1 << 20) - 1000, 0, 3),
+    ] {
+        stream.read_at(offset as u64, &mut bytes, end).unwrap();
+        assert!(bytes == content[offset..][..1000], "at {offset}");
+        assert_eq!(proxy.count("GET", ""), requests, "at {offset}");
+    }
+    let error = stream.read_at((1 << 20) - 999, &mut bytes, u64::MAX).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
+}
+
+#[test]
 fn a_hosts_ranks_download_a_replica_once() {
     let (server, shape, path) = (Server::start(), [4096, 2048], &in_bucket("a"));
     save_numbered(&server.access().options(), 2, &shape, path);

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Read, Result, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crate::bucket::Access;
 
@@ -34,6 +35,8 @@ pub enum Fate {
     LoseReply,
     /// The connection drops in the middle of the reply.
     CutReply,
+    /// A reply of more than 1 MiB takes this long, and arrives steadily.
+    Trickle(Duration),
 }
 
 impl Fate {
@@ -133,6 +136,12 @@ impl Shared {
         server.write_all((head.join("\r\n") + "\r\nconnection: close\r\n\r\n").as_bytes())?;
         // A server that refuses a request may not wait for its body.
         server.write_all(&body).and_then(|()| server.read_to_end(&mut reply)).ok();
+        if let (Fate::Trickle(time), true) = (&fate, reply.len() > 1 << 20) {
+            return reply.chunks(reply.len() / 64).try_for_each(|piece| {
+                std::thread::sleep(*time / 64);
+                client.write_all(piece)
+            });
+        }
         client.write_all(match fate {
             Fate::LoseReply => &[],
             Fate::CutReply => &reply[..reply.len() * 3 / 4],

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -32,6 +33,8 @@ pub struct Team<'a> {
     pub(crate) courier: Option<Courier>,
     /// The cores that this rank may keep busy.
     pub(crate) cores: usize,
+    /// Grows while this rank's workers get on.
+    pub(crate) pulse: Arc<AtomicU64>,
     started: Instant,
     phases: Vec<(&'static str, Duration)>,
     /// The time spent working, not waiting for others.
@@ -79,6 +82,7 @@ impl<'a> Team<'a> {
             files: options.store.clone(),
             courier: None,
             cores: 1,
+            pulse: Arc::default(),
             started,
             phases: Vec::new(),
             busy: Duration::ZERO,

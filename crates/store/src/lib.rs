@@ -165,4 +165,15 @@ pub trait FileReader: Send + Sync {
         self.read_at(offset, bytes)?;
         Ok(bytes)
     }
+
+    /// A stream, if one request can bring a stretch of any length, piece by piece.
+    fn stream(&self) -> Option<Box<dyn Stream + '_>> {
+        None
+    }
+}
+
+/// One thread's reads of a file, which are cheapest from front to back.
+pub trait Stream {
+    /// As [`FileReader::read_at`]. The reads that are to follow reach as far as `end`.
+    fn read_at(&mut self, offset: u64, bytes: &mut [u8], end: u64) -> Result<()>;
 }

@@ -17,7 +17,7 @@ struct Buffers {
 impl Reader<'_> {
     /// Checks that `wants` hold what they were filled with. Not collective.
     pub(crate) fn confirm(&self, team: &mut Team<'_>, wants: Vec<Want<'_>>) -> Result<()> {
-        team.work(team.workers(), 0, self.jobs(wants), |buffers, needs| {
+        team.work(team.workers(), 0, self.jobs(wants, 1), |buffers, needs| {
             self.confirm_batch(&needs, buffers).map(|()| 0)
         })
     }

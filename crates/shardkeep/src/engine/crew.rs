@@ -33,8 +33,9 @@ impl Team<'_> {
         let first: Vec<_> = jobs.by_ref().take(workers).collect();
         let workers = first.len();
         let jobs = Mutex::new(first.into_iter().chain(jobs));
-        let (stop, jobs_done, bytes_done) =
-            (AtomicBool::new(false), AtomicU64::new(0), AtomicU64::new(0));
+        let (stop, pulse, bytes_done) =
+            (AtomicBool::new(false), self.pulse.clone(), AtomicU64::new(0));
+        pulse.store(0, Relaxed);
         let failures = Mutex::new(Vec::new());
         let fail = |number: usize, error: Error| {
             stop.store(true, Relaxed);
@@ -48,7 +49,7 @@ impl Team<'_> {
                     Ok(bytes) => drop(bytes_done.fetch_add(bytes, Relaxed)),
                     Err(error) => fail(number, error),
                 }
-                jobs_done.fetch_add(1, Relaxed);
+                pulse.fetch_add(1, Relaxed);
             }
         };
         std::thread::scope(|scope| {
@@ -77,7 +78,7 @@ impl Team<'_> {
                     fail(0, error.into());
                 }
                 // A rank whose I/O hangs must fall silent, so that the others give up on it.
-                if std::mem::replace(&mut seen, jobs_done.load(Relaxed)) != seen {
+                if std::mem::replace(&mut seen, pulse.load(Relaxed)) != seen {
                     self.link.heartbeat();
                 }
                 if let Some(progress) = self.options.progress.as_ref().filter(|_| total > 0)

@@ -2,18 +2,17 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use shardkeep_format::{Catalog, DType, Decoder, Encoding, Value};
-use shardkeep_layout::{Dims, Region};
-use shardkeep_store::{AlignedBuffer, FileReader};
+use shardkeep_format::{DType, Decoder, Value};
+use shardkeep_layout::Region;
+use shardkeep_store::{AlignedBuffer, FileReader, Medium};
 
 use super::mover::{Mover, moving};
 use super::plan::{Locator, Need, batches};
-use super::{Block, BlockMut, Supply, Want};
+use super::{Block, BlockMut, Extent, Source, Supply, Want};
 use crate::team::Team;
 use crate::{Error, Result};
 
@@ -21,44 +20,8 @@ use crate::{Error, Result};
 const SHORT_SPAN: usize = 64 << 10;
 /// Chunks that are shorter on average are not worth a read each, even from the cache.
 const SHORT_CHUNK: usize = 16 << 10;
-
-/// Stored arrays: a checkpoint, or a foreign file described as one.
-pub trait Source: Sync {
-    /// What the user named.
-    fn path(&self) -> &Path;
-
-    /// Its checked catalog.
-    fn catalog(&self) -> &Catalog;
-
-    /// Finds one of the tiles that the catalog assigns to `holder`.
-    fn locate(&self, array: usize, tile: &Region, holder: usize) -> Result<Extent>;
-
-    /// Opens the file of an extent.
-    fn open(&self, file: usize) -> Result<Arc<dyn FileReader>>;
-
-    /// That file's path.
-    fn file_path(&self, file: usize) -> std::path::PathBuf;
-
-    /// The error for a file that cannot be read.
-    fn unreadable(&self, file: usize, error: io::Error) -> Error {
-        Error::io("read", &self.file_path(file), error)
-    }
-}
-
-/// Where a tile is stored.
-#[derive(Debug)]
-pub struct Extent {
-    /// The source's number for the file.
-    pub file: usize,
-    /// Where the tile starts.
-    pub offset: u64,
-    /// The bytes that it takes.
-    pub len: usize,
-    /// `None` for raw bytes with no checksum.
-    pub encoding: Option<Encoding>,
-    /// For raw bytes that are not row-major, their strides in elements. `len` then includes the gaps.
-    pub strides: Option<Dims>,
-}
+/// The batches in one request to a bucket, whose reply is decoded as it arrives and takes no memory.
+const STREAMED_BATCHES: usize = 16;
 
 /// A worker's buffers for reading.
 #[derive(Default)]
@@ -72,9 +35,9 @@ pub struct Reader<'a> {
     pub(super) source: &'a dyn Source,
     locator: Locator<'a>,
     batch_bytes: usize,
-    /// Stretches that are no further apart are read together.
-    gap_bytes: u64,
+    medium: Medium,
     decoded: AtomicU64,
+    pulse: Arc<AtomicU64>,
     /// The arrays of which other ranks of this host read the same parts.
     shared: Mutex<HashSet<usize>>,
 }
@@ -92,8 +55,9 @@ impl<'a> Reader<'a> {
             source,
             locator: Locator::new(source.catalog()),
             batch_bytes: team.batch_bytes(),
-            gap_bytes: team.files.medium(source.path()).gap_bytes(),
+            medium: team.files.medium(source.path()),
             decoded: AtomicU64::new(0),
+            pulse: team.pulse.clone(),
             shared: Mutex::default(),
         }
     }
@@ -126,12 +90,16 @@ impl<'a> Reader<'a> {
 
     /// Fills `wants` on the team's workers. Not collective.
     pub(crate) fn load(&self, team: &mut Team<'_>, wants: &mut [Want<'_>]) -> Result<()> {
-        let total =
+        let total: u64 =
             wants.iter().map(|want| self.bytes(want.array, want.into.region()) as u64).sum();
+        let readers = team.readers(wants.iter().any(|want| want.into.device().is_some()));
+        let most = if self.medium == Medium::Bucket { STREAMED_BATCHES } else { 1 };
+        // Each reader gets a few jobs, so that none is left to work alone for long.
+        let count = (total / (2 * readers * self.batch_bytes) as u64).clamp(1, most as u64);
         team.work(
-            team.readers(wants.iter().any(|want| want.into.device().is_some())),
+            readers,
             total,
-            self.jobs(wants.iter_mut().map(Want::reborrow).collect()),
+            self.jobs(wants.iter_mut().map(Want::reborrow).collect(), count as usize),
             |scratch, needs| {
                 let part = |need: &Need<'_>| {
                     need.into.as_ref().map_or(0, |it| self.bytes(need.array, it.region()))
@@ -157,9 +125,14 @@ impl<'a> Reader<'a> {
         })
     }
 
-    pub(super) fn jobs<'w>(&self, wants: Vec<Want<'w>>) -> impl Iterator<Item = Vec<Need<'w>>> {
+    /// Jobs of `count` batches each.
+    pub(super) fn jobs<'w>(
+        &self,
+        wants: Vec<Want<'w>>,
+        count: usize,
+    ) -> impl Iterator<Item = Vec<Need<'w>>> {
         let needs = wants.into_iter().flat_map(|want| self.locator.needs(want));
-        batches(needs, self.batch_bytes, |need| self.bytes(need.array, &need.tile))
+        batches(needs, count * self.batch_bytes, |need| self.bytes(need.array, &need.tile))
     }
 
     pub(crate) fn bytes(&self, array: usize, region: &Region) -> usize {
@@ -192,68 +165,100 @@ impl<'a> Reader<'a> {
         while let Some((first, _)) = rest.first() {
             let (file, start, mut end) =
                 (first.file, first.offset, first.offset + first.len as u64);
+            let opened = self.source.open(file)?;
+            // Other tools' tiles may overlap, and a stream would fetch them over and over.
+            let stream = opened.stream().filter(|_| first.encoding.is_some());
+            // Padding may take a batch a little past its limit.
+            let most = if stream.is_some() { u64::MAX } else { self.batch_bytes as u64 + 4096 };
             let joins = |(next, _): &&Located<'_>| {
                 let next_end = end.max(next.offset + next.len as u64);
-                // Padding may take a batch a little past its limit.
-                let fits = next_end == end || next_end - start <= self.batch_bytes as u64 + 4096;
-                let joins = next.file == file && next.offset <= end + self.gap_bytes && fits;
+                let fits = next_end == end || next_end - start <= most;
+                let joins =
+                    next.file == file && next.offset <= end + self.medium.gap_bytes() && fits;
                 end = if joins { next_end } else { end };
                 joins
             };
             let count = rest.iter().take_while(joins).count();
             let span;
             (span, rest) = rest.split_at_mut(count);
-            self.read_span(file, start, (end - start) as usize, span, scratch, mover)?;
+            match stream {
+                Some(mut stream) => {
+                    let read_at = |offset, bytes: &mut [u8]| stream.read_at(offset, bytes, end);
+                    self.read_each(read_at, span, scratch, mover)?;
+                }
+                None => {
+                    self.read_span(&*opened, start, (end - start) as usize, span, scratch, mover)?
+                }
+            }
         }
         Ok(())
     }
 
     fn read_span<'w>(
         &self,
-        number: usize,
+        file: &dyn FileReader,
         start: u64,
         len: usize,
         span: &mut [Located<'w>],
         scratch: &mut Scratch,
         mover: &mut Mover<'w>,
     ) -> Result<()> {
-        let file = self.source.open(number)?;
-        let failed = |error| self.read_error(number, error);
+        let is_cached = len > SHORT_SPAN && file.is_cached(start, len);
+        if is_cached && len / span.len() >= SHORT_CHUNK {
+            return self.read_each(
+                |offset, bytes| file.read_at(offset, bytes),
+                span,
+                scratch,
+                mover,
+            );
+        }
         let is_shared = {
             let shared = self.shared.lock();
             span.iter().any(|(_, need)| shared.contains(&need.array))
         };
-        let is_cached = len > SHORT_SPAN && file.is_cached(start, len);
-        let is_fine = len / span.len() < SHORT_CHUNK;
-        let chunks = span.chunk_by_mut(is_same_chunk);
-        if !is_cached || is_fine {
-            let stored = match is_shared || is_cached {
-                true => scratch
-                    .stored
-                    .first(len)
-                    .and_then(|bytes| file.read_at(start, bytes).map(|()| &*bytes)),
-                false => file.read_span(start, len, &mut scratch.stored),
+        let stored = match is_shared || is_cached {
+            true => scratch
+                .stored
+                .first(len)
+                .and_then(|bytes| file.read_at(start, bytes).map(|()| &*bytes)),
+            false => file.read_span(start, len, &mut scratch.stored),
+        };
+        let stored = stored.map_err(|error| self.read_error(span[0].0.file, error))?;
+        span.chunk_by_mut(is_same_chunk).try_for_each(|chunk| {
+            let stored = &stored[(chunk[0].0.offset - start) as usize..][..chunk[0].0.len];
+            self.deliver(stored, chunk, &mut scratch.decoder, mover)
+        })
+    }
+
+    /// One chunk at a time, which stays in the CPU's cache until it is checked.
+    fn read_each<'w>(
+        &self,
+        mut read_at: impl FnMut(u64, &mut [u8]) -> io::Result<()>,
+        span: &mut [Located<'w>],
+        scratch: &mut Scratch,
+        mover: &mut Mover<'w>,
+    ) -> Result<()> {
+        for chunk in span.chunk_by_mut(is_same_chunk) {
+            let Extent { file, offset, len, .. } = chunk[0].0;
+            let mut read = |bytes: &mut [u8]| {
+                read_at(offset, bytes).map_err(|error| self.read_error(file, error))
             };
-            let stored = stored.map_err(failed)?;
-            for chunk in chunks {
-                let stored = &stored[(chunk[0].0.offset - start) as usize..][..chunk[0].0.len];
+            if !self.land(&mut read, chunk)? {
+                let stored = scratch.stored.first(len).map_err(Error::out_of_memory)?;
+                read(stored)?;
                 self.deliver(stored, chunk, &mut scratch.decoder, mover)?;
             }
-            return Ok(());
-        }
-        // From the page cache, one chunk at a time stays in the CPU's cache until it is checked.
-        for chunk in chunks {
-            if !self.land(&*file, chunk)? {
-                let stored = scratch.stored.first(chunk[0].0.len).map_err(Error::out_of_memory)?;
-                file.read_at(chunk[0].0.offset, stored).map_err(failed)?;
-                self.deliver(stored, chunk, &mut scratch.decoder, mover)?;
-            }
+            self.pulse.fetch_add(1, Relaxed);
         }
         Ok(())
     }
 
     /// Reads a raw chunk straight into its target, if it has one that takes all of it as it is.
-    fn land(&self, file: &dyn FileReader, chunk: &mut [Located<'_>]) -> Result<bool> {
+    fn land(
+        &self,
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+        chunk: &mut [Located<'_>],
+    ) -> Result<bool> {
         let [(extent, Need { array, tile, into: Some(into), .. })] = chunk else {
             return Ok(false);
         };
@@ -266,7 +271,7 @@ impl<'a> Reader<'a> {
         else {
             return Ok(false);
         };
-        file.read_at(extent.offset, bytes).map_err(|error| self.read_error(extent.file, error))?;
+        read(bytes)?;
         let checked = extent.encoding.as_ref().map_or(Ok(()), |encoding| encoding.verify(bytes));
         checked.map(|()| true).map_err(|error| self.damage(&error, extent.file, *array, tile))
     }

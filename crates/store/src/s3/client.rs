@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(180);
 pub(super) const FEW_ATTEMPTS: u32 = 3;
 const MOST_CLIENTS: usize = 8;
 
-type Result<T, E = Error> = std::result::Result<T, E>;
+pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why one attempt failed.
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;

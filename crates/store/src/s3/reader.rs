@@ -1,13 +1,17 @@
 //! Reading ranges of one object.
 
-use std::io::{Error, ErrorKind, Result};
+use std::io::{Error, ErrorKind};
+use std::ops::Range;
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
+use futures_util::stream::BoxStream;
 use object_store::{GetOptions, ObjectStore};
 use parking_lot::Mutex;
 
+use super::client::{Failure, Result};
 use super::object::{Head, Object};
-use crate::{AlignedBuffer, FileReader};
+use crate::{AlignedBuffer, FileReader, Stream};
 
 /// Parsers of other tools' files make many short reads, so those fetch this much around them.
 const NEARBY_BYTES: usize = 128 << 10;
@@ -29,25 +33,77 @@ impl Reader {
         if is_within { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 
-    /// One request. It names the ETag, so that no reader ever mixes two versions of an object.
     fn fetch(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.check_within(offset, bytes.len())?;
+        Download { reader: self, reply: None }.read_at(offset, bytes, 0)
+    }
+
+    /// It names the ETag, so that no reader ever mixes two versions of an object.
+    async fn request(&self, range: Range<u64>) -> Result<Reply, Failure> {
+        let Object { client, key } = &self.object;
+        let options =
+            GetOptions::new().with_range(Some(range.clone())).with_if_match(self.head.tag.clone());
+        let body = client.s3.get_opts(key, options).await?.into_stream();
+        Ok(Reply { range, arrived: Bytes::new(), body })
+    }
+}
+
+/// Keeps a reply open between reads. If it breaks, the next begins at the read that failed.
+struct Download<'a> {
+    reader: &'a Reader,
+    reply: Option<Reply>,
+}
+
+/// The rest of a reply.
+struct Reply {
+    range: Range<u64>,
+    arrived: Bytes,
+    body: BoxStream<'static, object_store::Result<Bytes>>,
+}
+
+impl Reply {
+    /// At least one of the next bytes, and at most `most`.
+    async fn next(&mut self, most: u64) -> Result<Bytes, Failure> {
+        while self.arrived.is_empty() {
+            self.arrived = self.body.try_next().await?.ok_or("the reply is cut short")?;
+        }
+        let len = most.min(self.arrived.len() as u64);
+        self.range.start += len;
+        Ok(self.arrived.split_to(len as usize))
+    }
+
+    async fn read_at(&mut self, offset: u64, mut bytes: &mut [u8]) -> Result<(), Failure> {
+        while self.range.start < offset {
+            self.next(offset - self.range.start).await?;
+        }
+        while !bytes.is_empty() {
+            let piece = self.next(bytes.len() as u64).await?;
+            bytes.split_off_mut(..piece.len()).expect("it is no longer").copy_from_slice(&piece);
+        }
+        if self.range.is_empty()
+            && (!self.arrived.is_empty() || self.body.try_next().await?.is_some())
+        {
+            return Err("the reply is too long".into());
+        }
+        Ok(())
+    }
+}
+
+impl Stream for Download<'_> {
+    fn read_at(&mut self, offset: u64, bytes: &mut [u8], end: u64) -> Result<()> {
+        let Self { reader, reply } = self;
+        reader.check_within(offset, bytes.len())?;
         if bytes.is_empty() {
             return Ok(());
         }
-        let Object { client, key } = &self.object;
-        let range = offset..offset + bytes.len() as u64;
-        let options =
-            GetOptions::new().with_range(Some(range)).with_if_match(self.head.tag.clone());
-        let fetched = client.call(bytes.len(), async || {
-            let mut stream = client.s3.get_opts(key, options.clone()).await?.into_stream();
-            let mut rest = &mut *bytes;
-            while let Some(piece) = stream.try_next().await? {
-                rest.split_off_mut(..piece.len())
-                    .ok_or("the reply is too long")?
-                    .copy_from_slice(&piece);
-            }
-            if rest.is_empty() { Ok(()) } else { Err("the reply is cut short".into()) }
+        let least = offset + bytes.len() as u64;
+        reply.take_if(|it| offset < it.range.start || it.range.end < least);
+        let start = reply.as_ref().map_or(offset, |it| it.range.start);
+        let fetched = reader.object.client.call((least - start) as usize, async || {
+            let mut open = match reply.take() {
+                Some(open) => open,
+                None => reader.request(offset..end.clamp(least, reader.head.size)).await?,
+            };
+            open.read_at(offset, bytes).await.map(|()| *reply = Some(open))
         });
         fetched.map_err(|error| match error.kind() {
             ErrorKind::AlreadyExists => Error::other("it was replaced while it was being read"),
@@ -94,5 +150,9 @@ impl FileReader for Reader {
     ) -> Result<&'a [u8]> {
         let bytes = buffer.first(len)?;
         self.fetch(offset, bytes).map(|()| &*bytes)
+    }
+
+    fn stream(&self) -> Option<Box<dyn Stream + '_>> {
+        Some(Box::new(Download { reader: self, reply: None }))
     }
 }

@@ -52,13 +52,15 @@ impl Checkpoint {
     /// Opens the checkpoint that `path` stands for. Collective: only rank 0 reads the manifest.
     pub fn open(team: &mut Team<'_>, path: &Path) -> Result<Self> {
         let store = team.options.store.clone();
-        let (folder, notes, bytes): (OsString, _, Vec<u8>) = team.on_first(|| {
+        let (chosen, notes, bytes): (Option<OsString>, _, Vec<u8>) = team.on_first(|| {
             let (folder, notes) = newest(Folder { store: &*store, path })?;
             let bytes = manifest_of(Folder { store: &*store, path: &folder })?;
-            Ok((folder.into(), notes, bytes))
+            Ok(((folder != path).then(|| folder.into()), notes, bytes))
         })?;
-        team.reach(folder.as_ref());
-        let checkpoint = Self::decode(team, folder.into(), &bytes)?;
+        // A rank that names the checkpoint itself keeps its own way to it.
+        let folder = chosen.map_or_else(|| path.to_owned(), PathBuf::from);
+        team.reach(&folder);
+        let checkpoint = Self::decode(team, folder, &bytes)?;
         team.phase("open");
         Ok(Self { notes, ..checkpoint })
     }

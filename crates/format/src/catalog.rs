@@ -27,6 +27,22 @@ pub struct Catalog {
     pub arrays: Vec<Array>,
     /// Free text.
     pub metadata: BTreeMap<String, String>,
+    /// Facts about places in the tree.
+    pub attributes: Vec<Attribute>,
+}
+
+/// A fact about a place in the tree, such as a module's version. It is no leaf, so no state has to
+/// match it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Attribute {
+    /// The place, which need not be a leaf and is empty for the root.
+    pub path: KeyPath,
+    /// What the value tells.
+    pub name: String,
+    /// The fact.
+    pub value: Value,
+    /// `None` if every rank gave this value.
+    pub owners: Option<Owners>,
 }
 
 /// A leaf of the tree.
@@ -53,6 +69,11 @@ impl Owners {
     /// The ranks.
     pub fn ranks(&self) -> &[usize] {
         self.mesh.listed_ranks().unwrap_or_default()
+    }
+
+    /// Whether `rank` of a job of `world_size` is one of them.
+    pub fn include(&self, rank: usize, world_size: usize) -> bool {
+        self.world_size == world_size && self.ranks().binary_search(&rank).is_ok()
     }
 }
 
@@ -196,8 +217,8 @@ impl Content {
 impl Catalog {
     /// An empty tree on the ranks of `mesh`.
     pub fn new(mesh: Mesh) -> Self {
-        let (leaves, arrays, metadata) = Default::default();
-        Self { world_size: mesh.size(), mesh, step: None, leaves, arrays, metadata }
+        let (leaves, arrays, metadata, attributes) = Default::default();
+        Self { world_size: mesh.size(), mesh, step: None, leaves, arrays, metadata, attributes }
     }
 
     /// Adds an array, and returns its position.

@@ -13,7 +13,9 @@ mod planes;
 mod value;
 mod wire;
 
-pub use catalog::{Array, Catalog, Content, Framework, Leaf, Owners, PerRank, Reason, Stack};
+pub use catalog::{
+    Array, Attribute, Catalog, Content, Framework, Leaf, Owners, PerRank, Reason, Stack,
+};
 pub use codec::{Decoder, Encoder, Encoding};
 pub use dtype::DType;
 pub use index::{Chunk, ChunkIndex, ChunkKey};

@@ -97,7 +97,7 @@ pub mod internal {
         BlockMut, Extent, Nccl, Reader, Scratch, Source, Want, batches, files_of, spread_replicas,
     };
     pub use crate::report::some_of;
-    pub use crate::restore::{chooser, pair, select, unused};
+    pub use crate::restore::{chooser, pair, select, select_attributes, unused};
     pub use crate::run::{Pruned, prune, shield_worker};
     pub use crate::state::{Adapter, Marks, RankCopy, Scope, Slot};
     pub use crate::team::Team;

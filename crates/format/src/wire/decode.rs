@@ -8,8 +8,8 @@ use shardkeep_layout::{
 
 use super::{checksum_from_wire, proto};
 use crate::{
-    Array, Catalog, ChunkKey, Commit, Content, DType, DataFile, Framework, Key, Leaf, Manifest,
-    Owners, PerRank, Reason, Result, SaveId, Stack, Value, ensure, invalid,
+    Array, Attribute, Catalog, ChunkKey, Commit, Content, DType, DataFile, Framework, Key, Leaf,
+    Manifest, Owners, PerRank, Reason, Result, SaveId, Stack, Value, ensure, invalid,
 };
 
 pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
@@ -25,6 +25,7 @@ pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
             leaves: all(message.leaves, |it| leaf(it, &meshes, &arrays))?,
             arrays,
             metadata: message.metadata,
+            attributes: all(message.attributes, |it| attribute(it, &meshes))?,
         },
         files: all(message.files, file)?,
     })
@@ -151,14 +152,22 @@ fn leaf(leaf: proto::Leaf, meshes: &[Mesh], arrays: &[Array]) -> Result<Leaf> {
             stacks: all(per_rank.stacks, |it| stack(it, arrays))?,
         }),
     };
-    let owners = |it: proto::Owners| -> Result<_> {
-        Ok(Owners {
-            world_size: it.world_size as usize,
-            mesh: listed(meshes, it.mesh, "mesh")?.clone(),
-        })
-    };
-    let owners = leaf.owners.map(owners).transpose()?;
+    let owners = leaf.owners.map(|it| owners(it, meshes)).transpose()?;
     Ok(Leaf { path: all(leaf.path, key)?.into_iter().collect(), content, framework, owners })
+}
+
+fn attribute(wire: proto::Attribute, meshes: &[Mesh]) -> Result<Attribute> {
+    Ok(Attribute {
+        path: all(wire.path, key)?.into_iter().collect(),
+        name: wire.name,
+        value: Value::decode(&wire.value)?,
+        owners: wire.owners.map(|it| owners(it, meshes)).transpose()?,
+    })
+}
+
+fn owners(wire: proto::Owners, meshes: &[Mesh]) -> Result<Owners> {
+    let mesh = listed(meshes, wire.mesh, "mesh")?.clone();
+    Ok(Owners { world_size: wire.world_size as usize, mesh })
 }
 
 fn key(key: proto::Key) -> Result<Key> {

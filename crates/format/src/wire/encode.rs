@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use shardkeep_layout::{Cut, Distribution, Mesh, Part, Placement, Rule};
 
 use super::proto;
-use crate::{Array, Content, DataFile, Framework, Key, Leaf, Manifest, Reason, Result, Stack};
+use crate::{
+    Array, Attribute, Content, DataFile, Framework, Key, Leaf, Manifest, Owners, Reason, Result,
+    Stack,
+};
 
 #[derive(Default)]
 struct Tables<'a> {
@@ -34,6 +37,11 @@ pub(crate) fn encode(manifest: &Manifest) -> Result<proto::Manifest> {
         arrays: catalog.arrays.iter().map(|array| tables.array(array)).collect(),
         files: files.iter().map(file).collect(),
         metadata: catalog.metadata.clone(),
+        attributes: catalog
+            .attributes
+            .iter()
+            .map(|it| tables.attribute(it))
+            .collect::<Result<_>>()?,
         ..tables.message
     })
 }
@@ -116,11 +124,21 @@ impl<'a> Tables<'a> {
             Framework::Numpy => proto::Framework::Numpy,
         };
         let path = leaf.path.keys().iter().map(key).collect();
-        let owners = leaf.owners.as_ref().map(|it| proto::Owners {
-            world_size: it.world_size as u32,
-            mesh: self.mesh(&it.mesh),
-        });
+        let owners = leaf.owners.as_ref().map(|it| self.owners(it));
         Ok(proto::Leaf { path, owners, content: Some(content), framework: framework.into() })
+    }
+
+    fn attribute(&mut self, attribute: &'a Attribute) -> Result<proto::Attribute> {
+        Ok(proto::Attribute {
+            path: attribute.path.keys().iter().map(key).collect(),
+            name: attribute.name.clone(),
+            value: attribute.value.encode()?,
+            owners: attribute.owners.as_ref().map(|it| self.owners(it)),
+        })
+    }
+
+    fn owners(&mut self, owners: &'a Owners) -> proto::Owners {
+        proto::Owners { world_size: owners.world_size as u32, mesh: self.mesh(&owners.mesh) }
     }
 }
 

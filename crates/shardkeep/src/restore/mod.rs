@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 
 use shardkeep_format::{Catalog, DType, Value, checksum};
 
-pub use names::{chooser, pair, select, unused};
+pub use names::{chooser, pair, select, select_attributes, unused};
 
 use crate::engine::{BlockMut, Holdings, Pools, Reader, SharedFabric, Want, moving, transfer};
 use crate::message::encode;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use shardkeep_format::{Catalog, Leaf, printable};
+use shardkeep_format::{Attribute, Catalog, Leaf, printable};
 
 use crate::options::Choice;
 use crate::report::some_of;
@@ -42,7 +42,8 @@ pub fn select(
     let mut leaves = catalog.leaves.clone();
     if let Some(prefix) = subtree {
         let below = |leaf: &Leaf| {
-            Some(Leaf { path: strip(&leaf.path, prefix.trim_end_matches('.'))?, ..leaf.clone() })
+            let path = strip(&leaf.path, prefix.trim_end_matches('.'))?;
+            (!path.keys().is_empty()).then(|| Leaf { path, ..leaf.clone() })
         };
         let kept: Vec<_> = leaves.iter().filter_map(below).collect();
         if kept.is_empty() {
@@ -61,30 +62,67 @@ pub fn select(
     Ok(leaves)
 }
 
+/// The attributes of the leaves that [`select`] gives, at their new paths.
+pub fn select_attributes(
+    catalog: &Catalog,
+    subtree: Option<&str>,
+    rename: &[(String, String)],
+) -> Vec<Attribute> {
+    let rules = Renames::new(rename);
+    let moved = |attribute: &Attribute| {
+        let path = match subtree {
+            Some(prefix) => strip(&attribute.path, prefix.trim_end_matches('.'))?,
+            None => attribute.path.clone(),
+        };
+        let renamed = rules.apply(&path);
+        Some((renamed.is_none(), Attribute { path: renamed.unwrap_or(path), ..attribute.clone() }))
+    };
+    let mut all = Vec::from_iter(catalog.attributes.iter().filter_map(moved));
+    // What was renamed to a place replaces what was said of that place before.
+    let taken: HashSet<_> = all.iter().filter(|it| !it.0).map(|it| it.1.path.name()).collect();
+    all.retain(|(stays, it)| taken.is_empty() || !stays || !taken.contains(&it.path.name()));
+    all.into_iter().map(|it| it.1).collect()
+}
+
 impl Choice {
     pub(crate) fn apply(&self, catalog: &Catalog) -> Result<Vec<Leaf>> {
         select(catalog, self.subtree.as_deref(), &self.rename, &self.only)
     }
+
+    pub(crate) fn attributes(&self, catalog: &Catalog) -> Vec<Attribute> {
+        select_attributes(catalog, self.subtree.as_deref(), &self.rename)
+    }
 }
 
-/// An empty prefix stands for the root.
+/// New prefixes by the old ones. An empty prefix stands for the root.
+struct Renames<'a>(HashMap<&'a str, &'a str>);
+
+impl<'a> Renames<'a> {
+    fn new(rename: &'a [(String, String)]) -> Self {
+        let trimmed = |prefix: &'a String| prefix.trim_end_matches('.');
+        Self(rename.iter().map(|(from, to)| (trimmed(from), trimmed(to))).collect())
+    }
+
+    /// The new path, if a rule applies. The longest match wins.
+    fn apply(&self, path: &KeyPath) -> Option<KeyPath> {
+        let name = (!self.0.is_empty()).then(|| path.name())?;
+        let (from, to) = starts(&name).find_map(|start| self.0.get_key_value(start))?;
+        let rest = if from.is_empty() { Some(path.clone()) } else { strip(path, from) };
+        let start = (!to.is_empty()).then(|| Key::from(*to));
+        Some(start.into_iter().chain(rest.iter().flat_map(KeyPath::keys).cloned()).collect())
+    }
+}
+
 fn apply_renames(leaves: &mut [Leaf], rename: &[(String, String)]) -> Result<()> {
-    let rules: HashMap<_, _> = rename
-        .iter()
-        .map(|(from, to)| (from.trim_end_matches('.'), to.trim_end_matches('.')))
-        .collect();
+    let rules = Renames::new(rename);
     if let Some(from) = unused(rename.iter().map(|rule| &*rule.0), &*leaves) {
         return Err(nothing_under(from, leaves));
     }
     let names = Vec::from_iter(leaves.iter().map(|leaf| leaf.path.name()));
     let mut origins = HashMap::new();
     for (leaf, name) in leaves.iter_mut().zip(&names) {
-        if let Some((from, to)) = starts(name).find_map(|start| rules.get_key_value(start)) {
-            let rest =
-                if from.is_empty() { Some(leaf.path.clone()) } else { strip(&leaf.path, from) };
-            let start = (!to.is_empty()).then(|| Key::from(*to));
-            leaf.path =
-                start.into_iter().chain(rest.iter().flat_map(KeyPath::keys).cloned()).collect();
+        if let Some(path) = rules.apply(&leaf.path) {
+            leaf.path = path;
         }
         if let Some(other) = origins.insert(leaf.path.name(), name).filter(|other| *other != name) {
             let [other, name] = [other, name].map(|it| printable(it));
@@ -112,7 +150,7 @@ fn strip(path: &KeyPath, mut prefix: &str) -> Option<KeyPath> {
     for (at, key) in path.keys().iter().enumerate() {
         let (text, rest) = (key.to_string(), path.keys()[at + 1..].iter().cloned());
         if text == prefix {
-            return (rest.len() > 0).then(|| rest.collect());
+            return Some(rest.collect());
         }
         if let Some(tail) = text.strip_prefix(prefix).and_then(|tail| tail.strip_prefix('.')) {
             return Some(std::iter::once(Key::from(tail)).chain(rest).collect());

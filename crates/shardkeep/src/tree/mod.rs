@@ -173,8 +173,9 @@ impl Tree {
             .unwrap_or_else(|| Ok(Default::default()))
             .unwrap_or_else(|error| (Vec::new(), State::failed(error)));
         placed.iter().for_each(|&array| lens[array] = None);
-        let mut tree =
-            Self { catalog: Catalog { leaves: Vec::new(), ..catalog.clone() }, ..Self::new() };
+        let attributes = team.options.shared.choice.attributes(catalog);
+        let chosen = Catalog { leaves: Vec::new(), attributes, ..catalog.clone() };
+        let mut tree = Self { catalog: chosen, ..Self::new() };
         leaves.into_iter().for_each(|leaf| tree.push(leaf));
         let targets = elsewhere.targets(0, 1, team.options.timeout, |_| true);
         let (targets, own) =

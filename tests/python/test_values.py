@@ -1,10 +1,8 @@
 """Every kind of tensor and value comes back as it was, or is refused with advice."""
 
-import argparse
 import collections
 import dataclasses
 import datetime
-import enum
 import errno
 import logging
 import os
@@ -151,10 +149,8 @@ def freed():
             "outer.inner.1.fn: its function cannot be stored; code is",
         ),
         (object, "outer.inner: its object cannot be stored; convert it"),
-        (Config, "dataclasses.asdict"),
-        (argparse.Namespace, r"vars\(\)"),
-        (lambda: enum.IntEnum("Mode", "fast").fast, "its `.value`"),
-        (lambda: {1.5: torch.ones(1)}, "a float can be a key only in an inner dict"),
+        (lambda: Config(print), "outer.inner.size: its builtin_function_or_method cannot be"),
+        (lambda: {object(): torch.ones(1)}, "outer.inner: a key cannot be of class object"),
         (cycle, "holds itself"),
         (lambda: np.array(["text"]), "outer.inner: an array of <U4 cannot be stored"),
         (lambda: np.ones(1, np.longdouble), "outer.inner: its dtype float128"),

@@ -1,4 +1,4 @@
-//! From the package's list of leaves to a state. `_leaves.py` defines the fields.
+//! From the package's list of leaves to a state. `leaves.py` defines the fields.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 use shardkeep::internal::{Marks, RankCopy, Scope};
 use shardkeep::{Buffer, DType, Error, Result, State};
 use shardkeep_format::{Framework, Reason};
-use shardkeep_layout::Dims;
+use shardkeep_layout::{Dims, Kind};
 
 use crate::call;
 use crate::layout::Layout;
@@ -44,6 +44,7 @@ struct TensorLeaf {
     #[pyo3(from_py_with = dims)]
     shape: Dims,
     layout: Py<Layout>,
+    further: Vec<(Memory, Py<Layout>)>,
     is_buffer: bool,
     is_deferred: bool,
     tie: Option<Path>,
@@ -59,8 +60,11 @@ struct ValueLeaf {
     mesh: Option<Py<Layout>>,
 }
 
-/// What keeps the leaves' storages alive. Nothing can stop Python code from resizing one, so the
-/// manual forbids that while a save has a deferred tensor.
+#[derive(FromPyObject)]
+struct Attribute(PyBackedStr, Py<Slot>);
+
+/// What keeps the leaves' storages alive. For a deferred tensor that is a copy-on-write clone, so
+/// its memory stays whatever is done to the tensor itself.
 type Owner = Arc<Mutex<Vec<Py<PyAny>>>>;
 
 /// A function of the package that lists a state's leaves, to be called at most once.
@@ -100,6 +104,11 @@ pub(crate) unsafe fn state<'a>(
             let reason = if has_diverged { Reason::Diverged } else { Reason::Declared };
             RankCopy { rank, world_size, reason }
         });
+        if content.is_exact_instance_of::<PyTuple>() {
+            let Attribute(name, value) = content.extract()?;
+            state.attribute(path, name.to_string(), value.get().0.clone());
+            continue;
+        }
         if content.is_instance_of::<PyTuple>() {
             let ValueLeaf { slot, is_per_rank, is_generator, is_empty, mesh } =
                 content.extract()?;
@@ -121,24 +130,29 @@ pub(crate) unsafe fn state<'a>(
             );
             continue;
         }
-        let TensorLeaf { memory, shape, layout, is_buffer, is_deferred, tie } =
+        let TensorLeaf { memory, shape, layout, further, is_buffer, is_deferred, tie } =
             content.extract()?;
-        let layout = layout.get().inner.clone();
-        let stream = streams.of(py, memory.gpu)?;
-        let local = layout.shard(&shape, rank).map_err(Error::from);
-        // SAFETY: the caller's promise.
-        let buffer = local.and_then(|local| unsafe {
-            memory.buffer(local.shape(), stream, owner.filter(|_| is_deferred))
-        });
-        let buffer = buffer.map_err(|error| call::raise(py, &error.about(&path)))?;
         let framework = FRAMEWORKS
             .iter()
             .find(|it| *it.1 == *memory.framework)
             .map_or(Framework::Unknown, |it| it.0);
-        owner.inspect(|all| all.lock().push(memory.owner));
-        let marks =
-            Marks { framework, is_buffer, tie: tie.map(|tie| tie.0), copy, ..Marks::default() };
-        state.marked_tensor(path, buffer, &shape, layout, marks);
+        let mut shard = |(memory, layout): (Memory, Py<Layout>)| {
+            let layout = layout.get().inner.clone();
+            let stream = streams.of(py, memory.gpu)?;
+            let local = layout.shard(&shape, rank).map_err(Error::from);
+            // SAFETY: the caller's promise.
+            let buffer = local.and_then(|local| unsafe {
+                memory.buffer(local.shape(), stream, owner.filter(|_| is_deferred))
+            });
+            let buffer = buffer.map_err(|error| call::raise(py, &error.about(&path)))?;
+            owner.inspect(|all| all.lock().push(memory.owner));
+            PyResult::Ok((buffer, layout))
+        };
+        let first = shard((memory, layout))?;
+        let further = further.into_iter().map(shard).collect::<PyResult<_>>()?;
+        let (tie, is_undeclared) = (tie.map(|tie| tie.0), matches!(first.1.kind(), Kind::Whole));
+        let marks = Marks { framework, is_buffer, is_undeclared, tie, copy, ..Marks::default() };
+        state.marked_tensor(path, &shape, first, further, marks);
     }
     Ok(state)
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use shardkeep::internal::{Adapter, Checkpoint, Team};
-use shardkeep::{Communicator, KeyPath, Result, State};
-use shardkeep_format::{Catalog, Content, Leaf, Reason};
+use shardkeep::internal::{Adapted, Adapter, Checkpoint, Offered, Team};
+use shardkeep::{Communicator, Result, State};
+use shardkeep_format::{Attribute, Catalog, Content, Leaf, Reason};
 
-use crate::call;
 use crate::leaves::{self, FRAMEWORKS};
 use crate::path::{self, Path};
+use crate::{call, value};
 
 /// The package's `Loader`, which keeps the memory of its targets.
 struct Loader {
@@ -26,15 +26,19 @@ pub(crate) fn adaptive(loader: Py<PyAny>, comm: &Communicator) -> State<'static>
 }
 
 impl Adapter for Loader {
-    fn state(&self, catalog: &Catalog, leaves: &[Leaf]) -> Result<(State<'static>, Vec<KeyPath>)> {
+    fn state(&self, offered: Offered<'_>) -> Result<Adapted> {
         call::callback(|py| {
-            let offers = offers(py, catalog, leaves, self.rank, self.world_size)?;
-            let (targets, ignored): (Bound<'_, PyAny>, Vec<Path>) =
-                self.loader.bind(py).call_method1("targets", (offers,))?.extract()?;
+            let Self { rank, world_size, .. } = *self;
+            let offers = offers(py, offered.catalog, offered.leaves, rank, world_size)?;
+            let attributes = attributes(py, offered.attributes, rank, world_size)?;
+            let arguments = (offers, attributes, offered.leftovers);
+            let (targets, ignored, takes_leftovers): (Bound<'_, PyAny>, Vec<Path>, _) =
+                self.loader.bind(py).call_method1("targets", arguments)?.extract()?;
             // SAFETY: the loader keeps the list until it is asked again, and the engine is done
             // with this state by then.
-            let state = unsafe { leaves::state(&targets, None, self.rank) }?;
-            Ok((state, ignored.into_iter().map(|path| path.0).collect()))
+            let state = unsafe { leaves::state(&targets, None, rank) }?;
+            let ignored = ignored.into_iter().map(|path| path.0).collect();
+            Ok(Adapted { state, ignored, takes_leftovers })
         })
     }
 
@@ -75,10 +79,8 @@ fn offers<'py>(
                 ((!saved.is_value).then_some((stack.array, &stack.shape)), copy)
             }
         };
-        let is_own = copy != "absent"
-            && leaf.owners.as_ref().is_none_or(|it| {
-                it.world_size == world_size && it.ranks().binary_search(&rank).is_ok()
-            });
+        let is_own =
+            copy != "absent" && leaf.owners.as_ref().is_none_or(|it| it.include(rank, world_size));
         let dtype = tensor.map(|(array, _)| catalog.arrays[array].dtype.name());
         let shape = pyo3::types::PyTuple::new(py, tensor.map_or(&[][..], |(_, shape)| shape))?;
         Ok((
@@ -89,9 +91,24 @@ fn offers<'py>(
             framework(leaf),
             copy,
             is_own,
+            tensor.map(|(array, _)| array),
         ))
     };
     PyList::new(py, leaves.iter().map(offer).collect::<PyResult<Vec<_>>>()?)
+}
+
+/// Each attribute's place, name and value, and whether this very rank gave it.
+pub(crate) fn attributes<'py>(
+    py: Python<'py>,
+    attributes: &[Attribute],
+    rank: usize,
+    world_size: usize,
+) -> PyResult<Bound<'py, PyList>> {
+    let fields = |it: &Attribute| {
+        let is_own = it.owners.as_ref().is_none_or(|owners| owners.include(rank, world_size));
+        Ok((it.path.name(), it.name.clone(), value::to_python(py, &it.value)?, is_own))
+    };
+    PyList::new(py, attributes.iter().map(fields).collect::<PyResult<Vec<_>>>()?)
 }
 
 /// The leaves of the checkpoint at `path`, as a lone rank would see them.

@@ -11,7 +11,7 @@ use shardkeep::internal::Placer;
 use shardkeep::{Key, Result, State, Tree};
 use shardkeep_format::{Catalog, Content, Framework, Leaf, Reason, Value};
 
-use crate::offers::framework;
+use crate::offers::{attributes, framework};
 use crate::options::Options;
 use crate::{call, leaves, path, value};
 
@@ -60,7 +60,7 @@ impl Placer for Place {
     }
 }
 
-/// The tree's leaves and its notes, as `_whole.py` takes them.
+/// The tree's leaves, attributes and notes, as `whole.py` takes them.
 pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
     let arrays = 0..tree.catalog().arrays.len();
     let place = |array| {
@@ -136,7 +136,7 @@ pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
             owners.map(|it| (it.ranks(), it.world_size)),
         ));
     }
-    (leaves, tree.notes()).into_py_any(py)
+    (leaves, attributes(py, &catalog.attributes, 0, 0)?, tree.notes()).into_py_any(py)
 }
 
 #[pyfunction]

@@ -1,4 +1,4 @@
-//! Plain values. Built-in types convert here, and `_values.py` turns the others into those.
+//! Plain values. Built-in types convert here, and `values.py` turns the others into those.
 
 use num_bigint::BigInt;
 use pyo3::IntoPyObjectExt;
@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use shardkeep::internal;
 use shardkeep_format::{MAX_VALUE_DEPTH, Value};
+
+use crate::call;
 
 /// A value on its way into the engine, or out of it.
 #[pyclass(frozen, module = "shardkeep._native")]
@@ -24,13 +26,18 @@ impl Slot {
         Ok(Self(internal::Slot::of(from_python(value, 0)?)))
     }
 
+    /// Equal for equal values.
+    fn digest(&self, py: Python<'_>) -> PyResult<u128> {
+        Ok(self.0.encode().map_err(|error| call::raise(py, &error))?.1)
+    }
+
     fn take(&self, py: Python<'_>, default: Py<PyAny>) -> PyResult<Py<PyAny>> {
         self.0.take().map_or(Ok(default), |value| to_python(py, &value))
     }
 }
 
 fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("shardkeep._values")
+    py.import("shardkeep._state.values")
 }
 
 fn signed(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {

@@ -99,7 +99,7 @@ pub mod internal {
     pub use crate::report::some_of;
     pub use crate::restore::{chooser, pair, select, select_attributes, unused};
     pub use crate::run::{Pruned, prune, shield_worker};
-    pub use crate::state::{Adapter, Marks, RankCopy, Scope, Slot};
+    pub use crate::state::{Adapted, Adapter, Marks, Offered, RankCopy, Scope, Slot};
     pub use crate::team::Team;
     pub use crate::tree::Placer;
 }

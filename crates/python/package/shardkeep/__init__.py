@@ -8,6 +8,7 @@ A state is a tree of dicts, lists and tuples. It may hold torch tensors, DTensor
 plain values, generators, modules, optimizers, and any object with `state_dict`.
 """
 
+from . import _handlers as _handlers
 from ._calls import all_gather, async_save, gather, load, ls, read, redistribute, save, scatter
 from ._checkpointer import Checkpointer
 from ._errors import (
@@ -27,7 +28,7 @@ from ._native import VERSION as __version__
 from ._native import Layout
 from ._pending import PendingSave
 from ._report import Report, Saved
-from ._wrappers import Flat, GlobalRng, Merged, PerRank, RankCopies, Sharded
+from ._state.wrappers import Flat, GlobalRng, Merged, PerRank, RankCopies, Sharded
 
 __all__ = [
     "Checkpointer",

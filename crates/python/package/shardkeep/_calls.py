@@ -6,12 +6,9 @@ from typing import Any, Unpack
 
 from . import _native
 from ._errors import InvalidError
-from ._leaves import Leaves
-from ._loader import Loader
 from ._pending import PendingSave
-from ._ranks import Ranks
+from ._ranks.connection import Ranks
 from ._report import Report, Saved, logged, report_of
-from ._saver import Saver
 from ._settings import (
     AnyPath,
     ExchangeSettings,
@@ -22,7 +19,10 @@ from ._settings import (
     prefixes,
     prepare,
 )
-from ._whole import Placement, tree_of
+from ._state.leaves import Leaves
+from ._state.loader import Loader
+from ._state.saver import Saver
+from ._state.whole import Placement, tree_of
 
 
 def save(
@@ -87,7 +87,7 @@ def load(
     ranks, options = prepare(group, Settings, settings, **choice)
     loader = Loader(state, ranks, strict=strict, cast=cast, only=chosen)
     fields = ranks.native.load(loader, path, options)
-    return logged("loaded", report_of(fields, loader.notes), ranks.rank)
+    return logged("loaded", loader.report(fields), ranks.rank)
 
 
 def read(
@@ -140,7 +140,7 @@ def _assemble(
     whole = ranks.native.gather(saver, root, placement, options)
     placed = placement.tensors if placement else {}
     return whole and tree_of(
-        (whole[0], whole[1] + saver.notes), placed, logs=ranks.rank == (root or 0)
+        (*whole[:2], whole[2] + saver.notes), placed, logs=ranks.rank == (root or 0)
     )
 
 
@@ -187,7 +187,7 @@ def _move(
     loader = Loader(into, ranks, strict=strict, cast=cast, sources=sources)
     fields = ranks.native.redistribute(sources, loader, root, options)
     verb = "redistributed" if root is None else "scattered"
-    return logged(verb, report_of(fields, saver.notes + loader.notes), ranks.rank)
+    return logged(verb, loader.report(fields, saver.notes), ranks.rank)
 
 
 def _checked(root: int, ranks: Ranks) -> int:

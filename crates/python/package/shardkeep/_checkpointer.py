@@ -10,12 +10,12 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 
 from . import _native
 from ._errors import InvalidError
-from ._leaves import Leaf
-from ._loader import Loader
 from ._pending import PendingSave
-from ._report import Report, logged, report_of
-from ._saver import Saver
+from ._report import Report, logged
 from ._settings import AnyPath, Only, SaveSettings, prefixes, prepare
+from ._state.leaves import Leaf
+from ._state.loader import Loader
+from ._state.saver import Saver
 
 
 class Checkpointer:
@@ -28,8 +28,9 @@ class Checkpointer:
     is off. A checkpoint stays if any `keep_` option keeps it, and with none, all stay.
 
     With `overlap`, a save returns before it has copied the tensors of the state's optimizers, their
-    parameters included, and each optimizer's next step waits for the copy. Call `fence` before
-    changing those tensors in any other way. With `background` off, saves make no copy, and block.
+    parameters included, and each optimizer's next step waits for the copy. Any other change that
+    torch makes to such a tensor before then costs a copy of it, unless `fence` is called first.
+    With `background` off, saves make no copy, and block.
 
     `strict`, `cast`, `only`, `subtree` and `rename` apply to `resume`, as in `load`.
     `resumed` is the report of the last `resume` that found a checkpoint, or `None`.
@@ -90,7 +91,7 @@ class Checkpointer:
         self._hooks: list[Any] = []
         # What the latest listing of the state found.
         self._notes: list[str] = []
-        self._optimizers: list[tuple[Any, list[Any]]] = []
+        self._optimizers: list[Any] = []
         # It runs when this is dropped too, and at exit before the connections are closed.
         self._abandon = weakref.finalize(self, _abandon, self._native, self._hooks)
         atexit.register(self._abandon)
@@ -103,7 +104,7 @@ class Checkpointer:
         loader = Loader(self._state, self._ranks, adds_rng=True, **self._choice)
         resumed, fields = self._native.resume(loader, None if step is None else _step(step))
         if fields:
-            self.resumed = logged("resumed", report_of(fields, loader.notes), self._ranks.rank)
+            self.resumed = logged("resumed", loader.report(fields), self._ranks.rank)
         return resumed
 
     def step(
@@ -165,16 +166,15 @@ class Checkpointer:
 
     def _list(self) -> list[Leaf]:
         saver = Saver(self._state, self._ranks, adds_rng=True, overlap=self._overlap)
-        self._notes, self._optimizers = saver.notes, saver.optimizers
+        self._notes, self._optimizers = saver.notes, saver.to_fence
         return saver()
 
     def _began(self, pending: _native.Pending) -> PendingSave:
         self._latest = pending
         _unhook(self._hooks)
         while self._optimizers:
-            optimizer, _ = self._optimizers.pop()
-            if self._overlap:
-                self._hooks.append(optimizer.register_step_pre_hook(lambda *_: pending.fence()))
+            optimizer = self._optimizers.pop()
+            self._hooks.append(optimizer.register_step_pre_hook(lambda *_: pending.fence()))
         return PendingSave(pending, self._notes, self._ranks.rank)
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from ._arrays import torch_if_imported
+from ._state.memory import torch_if_imported
 
 _NCCL = "libnccl.so.2"
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypedDict
 
 from . import _native
 from ._errors import InvalidError
-from ._groups import group_of
-from ._ranks import Ranks, Timeout, connected
+from ._ranks.connection import Ranks, Timeout, connected
+from ._ranks.groups import group_of
 
 AnyPath = str | os.PathLike[str]
 Only = str | Sequence[str] | None

@@ -59,12 +59,12 @@ pub(super) fn build<'a>(
                 *is_per_rank || differs,
                 blocks,
             )?,
-            Shape::Copies(copies) => {
+            Shape::Copies { by_form, .. } => {
                 let stack =
                     |((dtype, shape), ranks): (&(DType, shardkeep_layout::Dims), &Vec<usize>)| {
                         builder.stack(*dtype, shape, Region::whole(shape), ranks.clone(), &blocks)
                     };
-                let stacks = copies.iter().map(stack).collect();
+                let stacks = by_form.iter().map(stack).collect();
                 Content::PerRank(builder.per_rank(stacks))
             }
             Shape::Tensor { dtype, shape, distribution, .. } if differs => {
@@ -80,7 +80,7 @@ pub(super) fn build<'a>(
             ),
         };
         if let (Content::PerRank(per_rank), true) = (&mut content, differs) {
-            per_rank.reason = if leaf.marks.is_buffer { Reason::Buffer } else { Reason::Diverged };
+            per_rank.reason = leaf.reason_to_keep();
         }
         builder.catalog.leaves.push(Leaf { path, content, framework, owners });
     }

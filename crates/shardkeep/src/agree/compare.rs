@@ -64,6 +64,7 @@ pub(super) fn differing(
                 };
                 replicas.extend(blocks.iter().filter_map(weighted));
             }
+            (Shape::Copies { has_diverged: true, .. }, Some(_)) => sums[position] = 1,
             _ => {}
         }
     }

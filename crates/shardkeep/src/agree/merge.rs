@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use shardkeep_format::DType;
+use shardkeep_format::{DType, Reason};
 use shardkeep_layout::{Dims, Distribution, Mesh, Region, Rule, describe_ranks};
 
+use super::schema::Kind;
 use crate::error::ensure;
 use crate::state::{Declared, Form, Marks, Place};
 use crate::{Error, Key, KeyPath, Result};
@@ -27,8 +28,13 @@ pub(super) enum Shape {
     Value {
         is_per_rank: bool,
     },
-    /// Per-rank tensors: the ranks that have each type and shape.
-    Copies(BTreeMap<(DType, Dims), Vec<usize>>),
+    /// Per-rank tensors.
+    Copies {
+        /// The ranks that have each type and shape.
+        by_form: BTreeMap<(DType, Dims), Vec<usize>>,
+        /// They were not declared per-rank, but their types or shapes differ.
+        has_diverged: bool,
+    },
     /// `is_declared` if the ranks said that their copies are replicas.
     Tensor {
         dtype: DType,
@@ -36,6 +42,15 @@ pub(super) enum Shape {
         distribution: Arc<Distribution>,
         is_declared: bool,
     },
+}
+
+impl Merged<'_> {
+    /// Why each rank's copy is kept, if the copies turn out to differ.
+    pub(super) fn reason_to_keep(&self) -> Reason {
+        // A copy cannot stand in for one of another shape.
+        let can_stand_in = self.marks.is_buffer && !matches!(self.shape, Shape::Copies { .. });
+        if can_stand_in { Reason::Buffer } else { Reason::Diverged }
+    }
 }
 
 /// What some ranks say about a leaf.
@@ -48,13 +63,10 @@ pub(super) fn line_over(ranks: &[usize], world_size: usize) -> Mesh {
 }
 
 /// The leaves, in the order in which the lowest ranks name them.
-pub(super) fn merge(
-    kinds: &[(Vec<usize>, Vec<Declared>)],
-    world_size: usize,
-) -> Result<Vec<Merged<'_>>> {
+pub(super) fn merge(kinds: &[Kind], world_size: usize) -> Result<Vec<Merged<'_>>> {
     let parents = parents(kinds);
     let (mut positions, mut claims) = (HashMap::new(), Vec::<(&KeyPath, Vec<Claim<'_>>)>::new());
-    for (ranks, schema) in kinds {
+    for Kind { ranks, schema, .. } in kinds {
         for Declared { path, form, marks } in schema {
             match parents.get(path.keys()) {
                 Some(_) if marks.is_empty => continue,
@@ -112,9 +124,9 @@ pub(super) fn merge(
 }
 
 /// Each path that has leaves below it, with one of them and its ranks. One schema alone was checked.
-fn parents(kinds: &[(Vec<usize>, Vec<Declared>)]) -> HashMap<&[Key], (&[usize], &KeyPath)> {
+fn parents(kinds: &[Kind]) -> HashMap<&[Key], (&[usize], &KeyPath)> {
     let mut parents = HashMap::new();
-    for (ranks, schema) in kinds.iter().filter(|_| kinds.len() > 1) {
+    for Kind { ranks, schema, .. } in kinds.iter().filter(|_| kinds.len() > 1) {
         for Declared { path, .. } in schema {
             for len in (1..path.keys().len()).rev() {
                 if parents.insert(&path.keys()[..len], (&ranks[..], path)).is_some() {
@@ -129,6 +141,9 @@ fn parents(kinds: &[(Vec<usize>, Vec<Declared>)]) -> HashMap<&[Key], (&[usize], 
 fn merge_leaf(claims: &[Claim<'_>], ranks: &[usize], world_size: usize) -> Result<Shape> {
     let first = claims[0];
     if let Some(other) = claims.iter().find(|claim| !are_compatible(first.1, claim.1)) {
+        if claims.iter().all(|claim| claim.2.is_undeclared) {
+            return Ok(copies(claims, true));
+        }
         let said = |(ranks, form, _): &Claim<'_>| {
             format!("{} on {}", describe(form), describe_ranks(ranks))
         };
@@ -140,7 +155,7 @@ fn merge_leaf(claims: &[Claim<'_>], ranks: &[usize], world_size: usize) -> Resul
     }
     let (dtype, shape, place) = match first.1 {
         Form::Value { is_per_rank } => return Ok(Shape::Value { is_per_rank: *is_per_rank }),
-        Form::Tensor { place: Place::PerRank, .. } => return Ok(copies(claims)),
+        Form::Tensor { place: Place::PerRank, .. } => return Ok(copies(claims, false)),
         Form::Tensor { dtype, shape, place } => (*dtype, shape.clone(), place),
     };
     let is_uniform = claims.iter().all(|claim| claim.1 == first.1);
@@ -178,7 +193,7 @@ fn describe(form: &Form) -> String {
     }
 }
 
-fn copies(claims: &[Claim<'_>]) -> Shape {
+fn copies(claims: &[Claim<'_>], has_diverged: bool) -> Shape {
     let mut copies = BTreeMap::<_, Vec<usize>>::new();
     for (ranks, form, _) in claims {
         if let Form::Tensor { dtype, shape, .. } = form {
@@ -186,7 +201,7 @@ fn copies(claims: &[Claim<'_>]) -> Shape {
         }
     }
     copies.values_mut().for_each(|ranks| ranks.sort_unstable());
-    Shape::Copies(copies)
+    Shape::Copies { by_form: copies, has_diverged }
 }
 
 /// Checks that each rank to which the rule gives a box is among `ranks`.

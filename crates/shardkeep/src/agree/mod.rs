@@ -2,6 +2,7 @@
 //!
 //! Three rounds: the schemas are merged, copies are compared, and values announce their sizes.
 
+mod attributes;
 mod build;
 mod compare;
 mod merge;
@@ -11,7 +12,7 @@ mod simulate;
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use shardkeep_format::Catalog;
+use shardkeep_format::{Catalog, Reason};
 
 use crate::Result;
 use crate::engine::Holdings;
@@ -42,7 +43,7 @@ enum Announced {
 /// Collective.
 pub(crate) fn agree<'a>(team: &mut Team<'_>, local: &'a Result<Local<'_>>) -> Result<Agreed<'a>> {
     let (rank, local) = (team.rank(), local.as_ref().map_err(Clone::clone));
-    let mine = local.clone().map(|local| Schemas::of(&local.schema, rank));
+    let mine = local.clone().map(|local| Schemas::of(local, rank));
     let kinds = team.reduce(mine, Schemas::merge, |all| all)?.kinds()?;
     let leaves = merge::merge(&kinds, team.size())?;
     let data = data_of(&leaves, local?);
@@ -50,11 +51,12 @@ pub(crate) fn agree<'a>(team: &mut Team<'_>, local: &'a Result<Local<'_>>) -> Re
     let announced = team.collect(Ok(announce(&leaves, &data, &differs, rank)))?;
     let (mut catalog, holdings) =
         build::build(rank, team.size(), &leaves, &data, &differs, announced)?;
+    catalog.attributes = attributes::merge(&kinds, team.size())?;
     catalog.step = team.options.shared.step.or(catalog.step);
     let differing: Vec<_> = leaves
         .iter()
         .zip(differs)
-        .filter(|it| it.1 && !it.0.marks.is_buffer)
+        .filter(|it| it.1 && it.0.reason_to_keep() == Reason::Diverged)
         .map(|it| it.0.path)
         .collect();
     let note = format!(

@@ -7,7 +7,7 @@ use shardkeep_format::DType;
 use shardkeep_layout::Dims;
 
 use crate::message::{decode, encode};
-use crate::state::{Declared, Form, Marks, Place};
+use crate::state::{Declared, DeclaredAttribute, Form, Local, Marks, Place};
 use crate::{Error, KeyPath, Result};
 
 /// Each distinct encoded schema, with the ranks that have it. Equal ones merge on the way to rank
@@ -15,8 +15,13 @@ use crate::{Error, KeyPath, Result};
 #[derive(Serialize, Deserialize)]
 pub(super) struct Schemas(Vec<(Vec<u8>, Vec<usize>)>);
 
-/// A distinct schema, after the ranks that have it.
-pub(super) type Kind = (Vec<usize>, Vec<Declared>);
+/// A distinct schema.
+pub(super) struct Kind {
+    /// The ranks that have it, ascending.
+    pub(super) ranks: Vec<usize>,
+    pub(super) schema: Vec<Declared>,
+    pub(super) attributes: Vec<DeclaredAttribute>,
+}
 
 /// A form whose place is a position in a table, since a place may list thousands of ranks.
 #[derive(Serialize, Deserialize)]
@@ -26,7 +31,7 @@ enum ShortForm {
 }
 
 impl Schemas {
-    pub(super) fn of(schema: &[Declared], rank: usize) -> Self {
+    pub(super) fn of(Local { schema, attributes, .. }: &Local<'_>, rank: usize) -> Self {
         let (mut places, mut positions, mut last) = (Vec::<&Place>::new(), HashMap::new(), 0);
         let leaves = Vec::from_iter(schema.iter().map(|Declared { path, form, marks }| {
             let form = match form {
@@ -41,7 +46,7 @@ impl Schemas {
             };
             (path, form, marks)
         }));
-        Self(vec![(encode(&(places, leaves)), vec![rank])])
+        Self(vec![(encode(&(places, leaves, attributes)), vec![rank])])
     }
 
     pub(super) fn merge(mut self, other: Self) -> Self {
@@ -60,7 +65,8 @@ impl Schemas {
     pub(super) fn kinds(self) -> Result<Vec<Kind>> {
         let kind = |(schema, mut ranks): (Vec<u8>, Vec<usize>)| {
             ranks.sort_unstable();
-            let (places, leaves): (Vec<Place>, Vec<(KeyPath, ShortForm, Marks)>) = decode(&schema)?;
+            let (places, leaves, attributes): (Vec<Place>, Vec<(KeyPath, ShortForm, Marks)>, _) =
+                decode(&schema)?;
             let declared = |(path, form, marks)| {
                 let form = match form {
                     ShortForm::Value { is_per_rank } => Form::Value { is_per_rank },
@@ -71,10 +77,11 @@ impl Schemas {
                 Some(Declared { path, form, marks })
             };
             let schema = leaves.into_iter().map(declared).collect::<Option<_>>();
-            Ok((ranks, schema.ok_or_else(|| Error::invalid("a rank's schema is malformed"))?))
+            let schema = schema.ok_or_else(|| Error::invalid("a rank's schema is malformed"))?;
+            Ok(Kind { ranks, schema, attributes })
         };
         let mut kinds = self.0.into_iter().map(kind).collect::<Result<Vec<Kind>>>()?;
-        kinds.sort_by_key(|kind| kind.0[0]);
+        kinds.sort_by_key(|kind| kind.ranks[0]);
         Ok(kinds)
     }
 }

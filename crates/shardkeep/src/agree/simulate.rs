@@ -18,12 +18,12 @@ pub fn simulate_agreement<'a>(
     state_of: impl Fn(usize) -> State<'a>,
 ) -> Result<(Catalog, Duration)> {
     let (first, timeout) = (state_of(0), Options::new().timeout);
-    let schema = |rank| Ok(Schemas::of(&state_of(rank).local(rank, size, timeout)?.schema, rank));
+    let schema = |rank| Ok(Schemas::of(&state_of(rank).local(rank, size, timeout)?, rank));
     let parts = children(0, size, &schema, &Schemas::merge)?;
 
     let started = Instant::now();
     let local = first.local(0, size, timeout)?;
-    let all = fold(Schemas::of(&local.schema, 0), &parts, &Schemas::merge)?;
+    let all = fold(Schemas::of(&local, 0), &parts, &Schemas::merge)?;
     let kinds = decode::<Schemas>(&encode(&all))?.kinds()?;
     let leaves = merge::merge(&kinds, size)?;
     let (differs, mut time) = (vec![false; leaves.len()], started.elapsed());

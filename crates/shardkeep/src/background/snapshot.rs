@@ -10,13 +10,14 @@ use crate::Result;
 use crate::engine::{Block, Owned, pack};
 use crate::error::ensure;
 use crate::report::some_of;
-use crate::state::{Data, Declared, Local, Owner};
+use crate::state::{Data, Declared, DeclaredAttribute, Local, Owner};
 
 const ALIGNMENT: usize = 64;
 
 /// Boxes lie one after another in the arena, each dense. Tied leaves share theirs.
 pub(super) struct Snapshot {
     schema: Vec<Declared>,
+    attributes: Vec<DeclaredAttribute>,
     leaves: Vec<Frozen>,
     deferred: Vec<Deferred>,
     /// What each of them held when the save began.
@@ -98,7 +99,14 @@ impl Snapshot {
         arena.reserve(end, device)?;
         arena.fill(now.iter().map(|(start, block)| (*start, block)), cores, false)?;
         let samples = samples(deferred.iter().map(|it| it.source.block().clone()))?;
-        Ok(Self { schema: local.schema, leaves, deferred, samples, arena })
+        Ok(Self {
+            schema: local.schema,
+            attributes: local.attributes,
+            leaves,
+            deferred,
+            samples,
+            arena,
+        })
     }
 
     /// Copies the deferred tensors, and lets go of them.
@@ -138,6 +146,7 @@ impl Snapshot {
         };
         Local {
             schema: std::mem::take(&mut self.schema),
+            attributes: std::mem::take(&mut self.attributes),
             data: self.leaves.drain(..).map(thaw).collect(),
         }
     }

@@ -3,6 +3,7 @@
 //! All that can be checked without reading tensors is checked first, on all ranks. Then tensors
 //! are filled, and values are assigned last.
 
+mod adapt;
 mod findings;
 mod matching;
 mod names;
@@ -17,7 +18,7 @@ pub use names::{chooser, pair, select, select_attributes, unused};
 
 use crate::engine::{BlockMut, Holdings, Pools, Reader, SharedFabric, Want, moving, transfer};
 use crate::message::encode;
-use crate::state::{Role, State, ValueTarget};
+use crate::state::{Offered, Role, State, ValueTarget};
 use crate::team::Team;
 use crate::{Error, ErrorKind, KeyPath, Report, Result};
 use findings::Findings;
@@ -68,9 +69,10 @@ pub(crate) fn restore(
     let leaves = settings.choice.apply(catalog).map_err(|e| untouched(e.about(source)))?;
     let (adapter, mut adapted, mut ignored) = (state.adapter.clone(), None, Vec::new());
     if let Some(adapter) = &adapter {
-        let built =
-            adapter.state(catalog, &leaves).unwrap_or_else(|e| (State::failed(e), Vec::new()));
-        (adapted, ignored) = (Some(built.0), built.1);
+        let attributes = &settings.choice.attributes(catalog);
+        let offered = Offered { catalog, leaves: &leaves, attributes, leftovers: None };
+        let built = adapt::adapt(team, &**adapter, offered).map_err(untouched)?;
+        (adapted, ignored) = (Some(built.state), built.ignored);
     }
     let mesh = adapted.as_ref().map_or_else(|| state.mesh(size), |it| it.mesh(size));
     let is_wanted = chooser(&settings.choice.only);

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use shardkeep_format::{Catalog, DType, Framework, Leaf, Reason, Value};
+use shardkeep_format::{Attribute, Catalog, DType, Framework, Leaf, Reason, Value};
 
 use super::value::{Access, Encoded, Readable, Writable};
 use super::{Buffer, Entry, Owner, Role, State, TensorEntry, ValueRef};
@@ -19,6 +19,8 @@ pub struct Marks {
     pub framework: Framework,
     /// A module's buffer, whose copies may differ and any of which may stand for all.
     pub is_buffer: bool,
+    /// Nobody said that it is a replica, so copies of different shapes or dtypes are all kept.
+    pub is_undeclared: bool,
     /// An empty container, which gives way if other ranks have items in theirs.
     pub is_empty: bool,
     /// For a generator, the job's whole mesh, which its tensors may show only parts of.
@@ -38,10 +40,33 @@ pub struct RankCopy {
     pub reason: Reason,
 }
 
+/// What a load can take.
+#[derive(Clone, Copy)]
+pub struct Offered<'a> {
+    /// The source.
+    pub catalog: &'a Catalog,
+    /// Its chosen leaves, under their new names.
+    pub leaves: &'a [Leaf],
+    /// Its attributes, under the same names.
+    pub attributes: &'a [Attribute],
+    /// Positions in `leaves` for which no rank had a target. `None` at the first request.
+    pub leftovers: Option<&'a [usize]>,
+}
+
+/// An adapter's targets.
+pub struct Adapted {
+    /// The state to fill.
+    pub state: State<'static>,
+    /// The paths of the leaves that are to be passed over.
+    pub ignored: Vec<KeyPath>,
+    /// Whether it would also take leaves for which no rank has a target, as a load hook does.
+    pub takes_leftovers: bool,
+}
+
 /// Makes a state once the source is known, and takes part in the votes on filling it.
 pub trait Adapter: Send + Sync {
-    /// The targets for `leaves`, and the paths of the leaves that are to be passed over.
-    fn state(&self, catalog: &Catalog, leaves: &[Leaf]) -> Result<(State<'static>, Vec<KeyPath>)>;
+    /// The targets for a source. If there are leftovers that some rank takes, all are asked again.
+    fn state(&self, offered: Offered<'_>) -> Result<Adapted>;
 
     /// Called when the slots have their values, and no tensor has been written.
     fn check(&self) -> Result<()>;
@@ -55,7 +80,7 @@ pub trait Adapter: Send + Sync {
 pub struct Slot {
     value: Arc<Mutex<Option<Value>>>,
     /// For a value to save, which may stand under many names, as an optimizer's settings do.
-    pub(super) encoded: Arc<OnceLock<Result<Encoded>>>,
+    encoded: Arc<OnceLock<Result<Encoded>>>,
 }
 
 impl Slot {
@@ -65,6 +90,12 @@ impl Slot {
     /// A slot that has `value`.
     pub fn of(value: Value) -> Self {
         Self { value: Arc::new(Mutex::new(Some(value))), encoded: Arc::default() }
+    }
+
+    /// Its value's bytes, and their digest, in which the order of a map's keys does not count.
+    pub fn encode(&self) -> Result<Encoded> {
+        let encode = |value: Value| Ok((value.encode()?, value.digest()));
+        self.encoded.get_or_init(|| encode(self.get()?)).clone()
     }
 
     /// Empties it.
@@ -133,16 +164,22 @@ impl<'a> State<'a> {
         Self { adapter: Some(adapter), ..Self::new() }
     }
 
+    /// A tensor of which this rank has `first`, and perhaps further shards in buffers of their own.
     pub fn marked_tensor(
         &mut self,
         path: KeyPath,
-        buffer: Buffer<'a>,
         shape: &[usize],
-        layout: Layout,
+        first: (Buffer<'a>, Layout),
+        further: Vec<(Buffer<'a>, Layout)>,
         marks: Marks,
     ) {
-        let entry = TensorEntry { buffer, shape: shape.into(), layout };
+        let entry = TensorEntry { buffer: first.0, shape: shape.into(), layout: first.1, further };
         self.entries.push((path, Entry::Tensor(entry), marks));
+    }
+
+    /// Records a fact about the place at `path`.
+    pub fn attribute(&mut self, path: KeyPath, name: String, value: Slot) {
+        self.attributes.push((path, name, value));
     }
 
     pub fn slot(&mut self, path: KeyPath, slot: Slot, scope: Scope, marks: Marks) {

@@ -18,6 +18,9 @@ pub(crate) struct Declared {
     pub(crate) marks: Marks,
 }
 
+/// An attribute's place, name and encoded value.
+pub(crate) type DeclaredAttribute = (KeyPath, String, Vec<u8>);
+
 #[derive(Clone, PartialEq)]
 pub(crate) enum Form {
     Value { is_per_rank: bool },
@@ -48,10 +51,11 @@ impl<'a> Data<'a> {
     }
 }
 
-/// One rank's checked state. The two lists run in parallel.
+/// One rank's checked state. `schema` and `data` run in parallel.
 pub(crate) struct Local<'a> {
     pub(crate) schema: Vec<Declared>,
     pub(crate) data: Vec<Data<'a>>,
+    pub(crate) attributes: Vec<DeclaredAttribute>,
 }
 
 impl State<'_> {
@@ -70,7 +74,11 @@ impl State<'_> {
         let mut all =
             (Vec::with_capacity(self.entries.len()), Vec::with_capacity(self.entries.len()));
         leaves.try_for_each(|leaf: Result<_>| leaf.map(|leaf| all.extend([leaf])))?;
-        Ok(Local { schema: all.0, data: all.1 })
+        let attributes = self.attributes.iter().map(|(path, name, value)| {
+            let (encoded, _) = value.encode().map_err(|error| error.about(path))?;
+            Ok((path.clone(), name.clone(), encoded))
+        });
+        Ok(Local { schema: all.0, data: all.1, attributes: attributes.collect::<Result<_>>()? })
     }
 }
 
@@ -82,19 +90,22 @@ impl Entry<'_> {
                     (value.encode()?, !matches!(role, Role::Shared));
                 Ok((Form::Value { is_per_rank }, Data::Value { encoded, digest }))
             }
-            Self::Tensor(entry @ TensorEntry { buffer, shape, layout }) => {
-                let (shard, _) = entry.place(rank, world_size)?;
-                let place = match layout.kind() {
-                    Kind::Whole => Place::Whole,
-                    Kind::PerRank => Place::PerRank,
-                    Kind::Rule(rule) | Kind::Member(rule, _) => Place::Rule(rule.clone()),
-                    _ => Place::Boxes(shard.regions().cloned().collect()),
+            Self::Tensor(entry @ TensorEntry { buffer, shape, layout, further }) => {
+                let mut blocks = Vec::new();
+                for placed in entry.placed(rank, world_size) {
+                    let (buffer, shard, _) = placed?;
+                    let block = |piece| buffer.memory.block(buffer.dtype, piece);
+                    blocks.extend(shard.pieces().iter().map(block));
+                }
+                let place = match (layout.kind(), further.is_empty()) {
+                    (Kind::Whole, true) => Place::Whole,
+                    (Kind::PerRank, true) => Place::PerRank,
+                    (Kind::Rule(rule) | Kind::Member(rule, _), true) => Place::Rule(rule.clone()),
+                    _ => Place::Boxes(blocks.iter().map(|it| it.region().clone()).collect()),
                 };
-                let blocks =
-                    shard.pieces().iter().map(|piece| buffer.memory.block(buffer.dtype, piece));
                 Ok((
                     Form::Tensor { dtype: buffer.dtype, shape: shape.clone(), place },
-                    Data::Blocks(blocks.collect()),
+                    Data::Blocks(blocks),
                 ))
             }
         }

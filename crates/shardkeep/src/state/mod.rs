@@ -16,13 +16,14 @@ use serde::de::DeserializeOwned;
 use shardkeep_format::{Value, check_tree};
 use shardkeep_layout::{Dims, Shard};
 
-pub use binding::{Adapter, Marks, RankCopy, Scope, Slot};
+pub use binding::{Adapted, Adapter, Marks, Offered, RankCopy, Scope, Slot};
 pub(crate) use buffer::Owner;
 pub use buffer::{Buffer, Element};
-pub(crate) use local::{Data, Declared, Form, Local, Place};
+pub(crate) use local::{Data, Declared, DeclaredAttribute, Form, Local, Place};
 pub(crate) use targets::{Target, TensorTarget, ValueTarget};
 pub use value::ValueRef;
 
+use crate::error::ensure;
 use crate::{Error, Flat, KeyPath, Layout, Mesh, Result};
 use value::Readable;
 
@@ -33,6 +34,7 @@ use value::Readable;
 #[derive(Default)]
 pub struct State<'a> {
     entries: Vec<(KeyPath, Entry<'a>, Marks)>,
+    attributes: Vec<(KeyPath, String, Slot)>,
     /// Why a binding could not describe it.
     failure: Option<Error>,
     pub(crate) adapter: Option<Arc<dyn Adapter>>,
@@ -48,6 +50,8 @@ struct TensorEntry<'a> {
     buffer: Buffer<'a>,
     shape: Dims,
     layout: Layout,
+    /// This rank's other shards, which have the same dtype.
+    further: Vec<(Buffer<'a>, Layout)>,
 }
 
 /// Whose a value is.
@@ -76,6 +80,7 @@ impl<'a> State<'a> {
             buffer: buffer.into(),
             shape: shape.as_ref().into(),
             layout: layout.into(),
+            further: Vec::new(),
         };
         self.add(path.into(), Entry::Tensor(entry))
     }
@@ -140,10 +145,15 @@ impl<'a> State<'a> {
         self
     }
 
+    /// The paths of its leaves.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &KeyPath> {
+        self.entries.iter().map(|entry| &entry.0)
+    }
+
     /// For each leaf, the owner of its memory if it is deferred.
     pub(crate) fn owners(&self) -> Vec<Option<&dyn Owner>> {
         let owner = |entry: &(KeyPath, Entry<'a>, Marks)| match &entry.1 {
-            Entry::Tensor(tensor) => tensor.buffer.owner,
+            Entry::Tensor(tensor) => tensor.buffer.owner.filter(|_| tensor.further.is_empty()),
             Entry::Value(..) => None,
         };
         self.entries.iter().map(owner).collect()
@@ -163,15 +173,29 @@ impl<'a> State<'a> {
 
     fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        Ok(check_tree(self.entries.iter().map(|entry| &entry.0))?)
+        Ok(check_tree(self.paths())?)
     }
 }
 
-impl TensorEntry<'_> {
-    /// Checks the entry. Returns its boxes, and whether each element has a place of its own.
-    fn place(&self, rank: usize, world_size: usize) -> Result<(Shard, bool)> {
-        self.layout.mesh().map(|mesh| mesh.check_in_world(world_size)).transpose()?;
-        self.buffer.place(&self.shape, &self.layout, rank)
+impl<'a> TensorEntry<'a> {
+    /// Each of its buffers, with the layout of what is in it.
+    fn buffers(&self) -> impl Iterator<Item = (&Buffer<'a>, &Layout)> {
+        let further = self.further.iter().map(|(buffer, layout)| (buffer, layout));
+        std::iter::once((&self.buffer, &self.layout)).chain(further)
+    }
+
+    /// Checks each buffer, and gives it with its boxes and whether each element has its own place.
+    fn placed(
+        &self,
+        rank: usize,
+        world_size: usize,
+    ) -> impl Iterator<Item = Result<(&Buffer<'a>, Shard, bool)>> {
+        self.buffers().map(move |(buffer, layout)| {
+            ensure!(buffer.dtype == self.buffer.dtype, "its shards differ in their dtype");
+            layout.mesh().map(|mesh| mesh.check_in_world(world_size)).transpose()?;
+            let (shard, is_distinct) = buffer.place(&self.shape, layout, rank)?;
+            Ok((buffer, shard, is_distinct))
+        })
     }
 }
 

@@ -27,13 +27,15 @@ impl State<'_> {
         let (mut waited, since) = (Vec::<Stream>::new(), Instant::now());
         for (path, entry, _) in &self.entries {
             let Entry::Tensor(tensor) = entry else { continue };
-            let Some(Ok(stream)) = tensor.buffer.stream else { continue };
-            if !waited
-                .iter()
-                .any(|it| it.handle == stream.handle && addr_eq(it.device, stream.device))
-            {
-                stream.wait(since, timeout).map_err(|error| error.about(path))?;
-                waited.push(stream);
+            for (buffer, _) in tensor.buffers() {
+                let Some(Ok(stream)) = buffer.stream else { continue };
+                if !waited
+                    .iter()
+                    .any(|it| it.handle == stream.handle && addr_eq(it.device, stream.device))
+                {
+                    stream.wait(since, timeout).map_err(|error| error.about(path))?;
+                    waited.push(stream);
+                }
             }
         }
         Ok(())

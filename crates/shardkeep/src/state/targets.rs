@@ -6,7 +6,7 @@ use shardkeep_format::DType;
 use shardkeep_layout::Piece;
 
 use super::value::{Access, Writable};
-use super::{Entry, Marks, Role, State};
+use super::{Buffer, Entry, Marks, Role, State};
 use crate::engine::BlockMut;
 use crate::error::ensure;
 use crate::{Error, KeyPath, Layout, Result};
@@ -60,19 +60,21 @@ impl Entry<'_> {
                 Access::Shared(_) => Err(Error::invalid(READ_ONLY)),
             },
             Self::Tensor(entry) => {
-                let (shard, is_distinct) = entry.place(rank, world_size)?;
-                let (memory, dtype) = (&entry.buffer.memory, entry.buffer.dtype);
-                ensure!(memory.is_writable || shard.is_empty(), "{READ_ONLY}");
-                ensure!(
-                    is_distinct,
-                    "its strides give several elements one place, so it cannot be filled"
-                );
-                // SAFETY: the state is borrowed exclusively, and the pieces of a shard with distinct
-                // places never overlap. A flat buffer's members share memory, each in its part,
-                // and of tied leaves only one is filled.
-                let block = |piece: &Piece| unsafe { memory.block_mut(dtype, piece) };
-                let blocks = |pieces: &[Piece]| pieces.iter().map(block).collect();
-                let (blocks, padding) = (blocks(shard.pieces()), blocks(shard.padding()));
+                let (dtype, mut blocks, mut padding) = (entry.buffer.dtype, Vec::new(), Vec::new());
+                for placed in entry.placed(rank, world_size) {
+                    let (Buffer { memory, .. }, shard, is_distinct) = placed?;
+                    ensure!(memory.is_writable || shard.is_empty(), "{READ_ONLY}");
+                    ensure!(
+                        is_distinct,
+                        "its strides give several elements one place, so it cannot be filled"
+                    );
+                    // SAFETY: the state is borrowed exclusively, and the pieces of a shard with
+                    // distinct places never overlap. A flat buffer's members share memory, each in
+                    // its part, and of tied leaves only one is filled.
+                    let block = |piece: &Piece| unsafe { memory.block_mut(dtype, piece) };
+                    blocks.extend(shard.pieces().iter().map(block));
+                    padding.extend(shard.padding().iter().map(block));
+                }
                 Ok(Target::Tensor(TensorTarget {
                     dtype,
                     shape: &entry.shape,

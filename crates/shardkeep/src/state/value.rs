@@ -53,7 +53,7 @@ impl ValueRef<'_> {
         match &self.0 {
             Access::Shared(value) => encode((**value).get()?),
             Access::Mutable(value) => encode((**value).get()?),
-            Access::Slot(slot) => slot.encoded.get_or_init(|| encode(slot.get()?)).clone(),
+            Access::Slot(slot) => slot.encode(),
         }
     }
 }

@@ -1,1 +1,1 @@
-"""How torch's tensors, modules and optimizers become leaves. Imported once a state has any."""
+"""The handlers for torch and for libraries built on it, imported once the program has torch."""

@@ -8,9 +8,14 @@ of ours, and values never pass through pickle.
 """
 
 from .._exports import publish
+from .._torch.version import require
+
+require()
+
+# ruff: noqa: E402
 from ._storage import StorageReader, StorageWriter
 
 __all__ = ["StorageReader", "StorageWriter"]
 
 publish(__name__)
-del publish
+del publish, require

@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._traverse import set_element
 
 from .._errors import InvalidError
-from .._filling import Filling, Loaded
-from .._leaves import part_of
-from .._loader import Loader
-from .._paths import Path, name
-from .._ranks import Ranks
-from .._saver import Saver
-from .._walk import Spot
-from .._wrappers import Sharded
+from .._ranks.connection import Ranks
+from .._state.filling import Filling, Loaded
+from .._state.labels import Label
+from .._state.leaves import part_of
+from .._state.loader import Loader
+from .._state.paths import Path, name
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .._state.wrappers import Sharded
 
 
 def _overrides(planner: Any, default: type, methods: Iterable[str]) -> bool:
@@ -42,7 +44,20 @@ class PlanSaver(Saver):
             items = [(it.index.fqn, self._resolved(it)) for it in self._plan.items]
         # Otherwise every rank gives all that it has, so that replicas are compared.
         for key, item in items:
-            self.visit(item, Spot(_path(planner, key), is_inner=True))
+            spot = Spot(_path(planner, key), owner=())
+            # DCP's planner could not load a tensor that is stored as its parts.
+            if isinstance(item, torch.Tensor):
+                self.add_tensor(item, spot)
+            else:
+                self.visit(item, spot)
+
+    def label(self, spot: Spot, label: Label) -> None:
+        """DCP loads an object as one value, and only a tuple of ours may hold tensors."""
+        if label.kind in ("fields", "deque") and not any(
+            type(it) is tuple and it[1] for it in spot.path
+        ):
+            self.refuse(spot, "under DCP only dicts, lists and tuples can hold tensors; use one")
+        super().label(spot, label)
 
     def _resolved(self, item: Any) -> Any:
         if item.tensor_data is None:
@@ -62,7 +77,7 @@ class PlanLoader(Loader):
         is_custom, seen = _overrides(planner, dcp.DefaultLoadPlanner, steps), set()
         for item in self._plan.items:
             key, saved = item.dest_index.fqn, item.storage_index.fqn
-            entry, spot = self._metadata.state_dict_metadata[saved], Spot((saved,), is_inner=True)
+            entry, spot = self._metadata.state_dict_metadata[saved], Spot((saved,), owner=())
             if isinstance(entry, dcp.BytesStorageMetadata):
                 values[key] = filling.visit(planner.state_dict[key], spot)
             elif is_custom:

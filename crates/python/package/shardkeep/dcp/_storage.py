@@ -12,12 +12,12 @@ from torch.futures import Future
 
 from .. import _native
 from .._errors import InvalidError
-from .._groups import group_of, initialised_torch, of_torch
-from .._offers import Offer
-from .._paths import name
-from .._ranks import Ranks, connected
+from .._ranks.connection import Ranks, connected
+from .._ranks.groups import group_of, initialised_torch, of_torch
 from .._report import logged, report_of
 from .._settings import AnyPath, SaveSettings, Settings, options_of
+from .._state.offers import Offer
+from .._state.paths import name
 from ._plans import PlanLoader, PlanSaver
 
 
@@ -118,7 +118,7 @@ class StorageReader(_Storage, dcp.StorageReader):
         ranks = self._ranks(plan, "")
         loader = PlanLoader(plan, planner, self._metadata, ranks)
         fields = ranks.native.load(loader, self._folder(), self._options())
-        logged("loaded", report_of(fields, loader.notes), ranks.rank)
+        logged("loaded", loader.report(fields), ranks.rank)
         return _finished(None)
 
 

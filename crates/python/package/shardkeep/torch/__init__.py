@@ -1,6 +1,11 @@
 """A data loader and dropout whose randomness depends on neither the ranks nor the device."""
 
 from .._exports import publish
+from .._torch.version import require
+
+require()
+
+# ruff: noqa: E402
 from ._batches import UnknownSampleWarning, samples
 from ._conversion import convert_dropout
 from ._data import DataLoader, MicroBatch
@@ -16,4 +21,4 @@ __all__ = [
 ]
 
 publish(__name__)
-del publish
+del publish, require

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._errors import InvalidError
-from .._torch._wrappers import unwrapped_name, wrapped_child
+from .._torch.wrappers import unwrapped_name, wrapped_child
 from ._batches import rows_of, unsigned, warn
 from ._dropout import Frame, eagerly, running
 from ._functions import with_replacements

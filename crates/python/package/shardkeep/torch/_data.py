@@ -9,7 +9,7 @@ import torch
 
 from .. import _native
 from .._errors import InvalidError, MismatchError
-from .._groups import group_of
+from .._ranks.groups import group_of
 from .._report import log
 from ._batches import Batch, mark, opened, unsigned
 from ._fetching import Fetcher, Task, WorkerStart, unchanged

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._torch._layouts import is_dtensor
+from .._torch.layouts import is_dtensor
 
 _MULTIPLIERS, _KEY_STEPS, _WORD = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 0xFFFFFFFF
 # Bounds the temporary tensors, each of which has 8 bytes for each block.

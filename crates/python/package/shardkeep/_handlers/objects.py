@@ -1,0 +1,98 @@
+"""Objects with `state_dict` and `load_state_dict`."""
+
+from typing import Any
+
+from .._errors import MismatchError
+from .._state.attributes import OBJECT
+from .._state.filling import Filling, Loaded, Turn
+from .._state.leaves import about
+from .._state.memory import torch_if_imported
+from .._state.paths import name
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .._state.values import is_container
+from .._state.walk import Stage
+from .handler import Handler
+
+
+class Stateful(Handler):
+    """Its current `state_dict()` is a pattern for what its `load_state_dict` gets."""
+
+    can_be_root = True
+    stage = Stage.OBJECTS
+
+    def takes(self, item: Any) -> bool:
+        if is_container(item) or isinstance(item, type):
+            return False
+        return all(callable(getattr(item, it, None)) for it in ("state_dict", "load_state_dict"))
+
+    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
+        if not spot.has_pattern:
+            problem = f"a load could not make its {type(item).__name__} again"
+            return saver.refuse(spot, f"{problem}; keep that object's `state_dict()` in its place")
+        saver.attribute(spot, OBJECT, type(item).__qualname__)
+        saver.postpone(lambda: self.save_state(saver, item, spot), spot, self.stage)
+
+    def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
+        filling.postpone(lambda: self.load_state(filling, item, spot), spot, self.stage)
+        return lambda: item
+
+    def save_state(self, saver: Saver, item: Any, spot: Spot) -> None:
+        with about(spot.path):
+            state = item.state_dict()
+        # Its state may be equal on all ranks, and still mean other samples on each.
+        is_per_rank = spot.is_per_rank or _is_stream(item)
+        saver.visit(state, spot._replace(is_per_rank=is_per_rank).inner())
+
+    def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
+        offered = filling.offers.under(spot.path)
+        is_foreign = bool(offered) and all(offer.copy == "foreign" for _, offer in offered)
+        if (is_stream := _is_stream(item)) and is_foreign and filling.request.strict:
+            raise MismatchError(
+                f"{name(spot.path)}: a {type(item).__name__} keeps a position for each rank, "
+                "so it resumes only on the world size that saved it; `strict=False` restarts it"
+            )
+        # Asking a stream for its state would start its workers.
+        with about(spot.path):
+            pattern = None if is_stream else item.state_dict()
+        is_same_class = filling.attributes.get(spot.path, OBJECT) == type(item).__qualname__
+        loaded = filling.visit(pattern, spot.inner(is_same_class))
+        if not offered or is_foreign:
+            return
+        state = self.adjusted(filling, item, pattern, loaded, spot)
+
+        def commit() -> None:
+            hand_over(filling, spot, item.load_state_dict, state())
+            if is_stream:
+                # This makes its iterator now. Later, that would draw from the restored generator.
+                item.state_dict()
+
+        filling.commits.append((Turn.OTHER, spot.path, commit))
+
+    def adjusted(
+        self, filling: Filling, item: Any, pattern: Any, loaded: Loaded, spot: Spot
+    ) -> Loaded:
+        """The state that the object is given. Checks of it are added here."""
+        if check := getattr(type(item), "_shardkeep_check", None):
+            filling.checks.append((spot.path, lambda: check(item, loaded())))
+        return loaded
+
+
+def hand_over(filling: Filling, spot: Spot, load: Any, state: Any, **keywords: Any) -> Any:
+    """Calls a `load_state_dict`. If it got other names or shapes, its failure is a mismatch."""
+    try:
+        return load(state, **keywords)
+    except Exception as error:
+        changes = [it for path, it in filling.differences if path[: len(spot.path)] == spot.path]
+        if not changes:
+            raise
+        raise MismatchError(f"{changes[0]}, and `load_state_dict` raised: {error}") from error
+
+
+def _is_stream(stateful: Any) -> bool:
+    """Whether it reads data in an order of this rank's own, as torchdata's loaders do."""
+    torch = torch_if_imported()
+    kinds = (torch.utils.data.DataLoader, torch.utils.data.IterableDataset) if torch else ()
+    homes = {kind.__module__.partition(".")[0] for kind in type(stateful).__mro__}
+    is_hugging_faces = "datasets" in homes and not hasattr(stateful, "__len__")
+    return isinstance(stateful, kinds) or "torchdata" in homes or is_hugging_faces

@@ -1,0 +1,91 @@
+"""What the tensors of all libraries share."""
+
+from abc import abstractmethod
+from typing import Any
+
+from .._native import Layout
+from .._state.filling import Filling, Loaded
+from .._state.leaves import Leaves, about
+from .._state.memory import DIM_ORDER, Copies, Memory
+from .._state.offers import Offer
+from .._state.paths import name
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .handler import Handler
+
+# A tensor's global shape, and this rank's shards. One that is not distributed has no layout.
+Shards = tuple[tuple[int, ...], list[tuple[Memory, Layout | None]]]
+
+
+class Tensor(Handler):
+    is_by_class = True
+    is_tensor = True
+
+    @abstractmethod
+    def memory(self, tensor: Any, copies: Copies) -> Memory:
+        """Of a local tensor. One that needs a copy gets one only, however many leaves it has."""
+
+    def shards(self, tensor: Any, leaves: Leaves) -> Shards:
+        memory = self.memory(tensor, leaves.copies)
+        return memory.shape, [(memory, None)]
+
+    @abstractmethod
+    def dim_order(self, tensor: Any) -> list[int] | None:
+        """`None` if it is row-major."""
+
+    def is_replaceable(self, tensor: Any) -> bool:
+        """Whether another tensor may stand in its place in an object's state."""
+        return True
+
+    @abstractmethod
+    def allocate(self, like: Any, dtype: str, shape: tuple[int, ...], order: Any) -> Any:
+        """A new tensor where `like` is, or `None` if there is no room for it."""
+
+    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
+        saver.name_tensor(item, spot)
+        saver.add_tensor(item, spot)
+        if order := self.dim_order(item):
+            saver.attribute(spot, DIM_ORDER, order)
+
+    def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
+        filling.name_tensor(item, spot)
+        offer, target = filling.offers.at(spot.path), item
+        if spot.is_inner and not (offer and offer.dtype) and filling.offers.under(spot.path):
+            return filling.replace(item, spot)
+        is_own = spot.is_per_rank or offer is not None and offer.copy == "own"
+        if offer and (spot.is_inner or is_own and 0 in getattr(item, "shape", ())):
+            if offer.dtype is None:
+                return filling.replace(item, spot)
+            if offer.copy != "foreign" and self.is_replaceable(item):
+                with about(spot.path):
+                    target = self._renewed(filling, item, offer, spot)
+        filling.add_tensor(target, spot)
+        return lambda: target
+
+    def pass_over(self, filling: Filling, item: Any, spot: Spot) -> None:
+        filling.name_tensor(item, spot)
+
+    def _renewed(self, filling: Filling, old: Any, offer: Offer, spot: Spot) -> Any:
+        """A new tensor leaves an object alone until its `load_state_dict`, whatever that does."""
+        shape, dtype = tuple(old.shape), str(old.dtype).removeprefix("torch.")
+        if len(shape) <= 1 or 0 in shape:
+            # Counters and histories change their form.
+            is_cast = filling.request.cast and shape == offer.shape
+            shape, dtype = offer.shape, dtype if is_cast else str(offer.dtype)
+        elif spot.is_same_class and _has_grown(shape, offer.shape):
+            change = f"saved as {list(offer.shape)}, but {list(shape)} in the state"
+            filling.differences.append((spot.path, f"{name(spot.path)}: {change}"))
+            shape = offer.shape
+        order = filling.attributes.dim_order(offer) if shape == offer.shape else None
+        if order is None and not spot.is_same_class and shape == tuple(old.shape):
+            order = self.dim_order(old)
+        new = filling.new_tensor(offer, spot, lambda: self.allocate(old, dtype, shape, order))
+        if new is None:
+            filling.notes.append(f"{name(spot.path)}: filled in place, for lack of device memory")
+        return old if new is None else new
+
+
+def _has_grown(own: tuple[int, ...], saved: tuple[int, ...]) -> bool:
+    """Whether a matrix differs only in one length, as a buffer of rows may. 1 would broadcast."""
+    lengths = [new for old, new in zip(own, saved, strict=False) if old != new]
+    return len(own) == len(saved) and len(lengths) == 1 and lengths != [1]

@@ -1,0 +1,1 @@
+"""Which processes make a call together, and their connection."""

@@ -1,0 +1,68 @@
+"""A group's connection, which is made once and lasts until the process exits."""
+
+import atexit
+import datetime
+import os
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .. import _native
+from .._errors import Error
+from . import meeting
+from .groups import Group
+
+Timeout = float | datetime.timedelta | None
+
+_DEFAULT_TIMEOUT = 600.0
+# After a failure, some rank is likely to be gone for good.
+_RECONNECT_TIMEOUT = 60.0
+
+
+@dataclass(eq=False)
+class Ranks:
+    native: _native.Communicator
+    group: Group
+    # The group's rank for each of the job's ranks in it.
+    members: dict[int, int]
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+
+_connected: dict[Hashable, Ranks] = {}
+
+
+def connected(group: Group, timeout: Timeout) -> Ranks:
+    """Collective, the first time and after a failure to communicate."""
+    key = (group.kind, tuple(group.members))
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if known := _connected.get(key):
+        if known.group.is_current() and not known.native.is_broken():
+            return known
+        seconds = seconds or (_RECONNECT_TIMEOUT if known.native.is_broken() else None)
+        known.native.close()
+    if group.meeting and len(group.members) > 1:
+        native = meeting.connect(group.meeting(), group.rank, seconds or _DEFAULT_TIMEOUT)
+    else:
+        native = _native.Communicator.solo()
+    members = {member: place for place, member in enumerate(group.members)}
+    _connected[key] = Ranks(native, group, members)
+    return _connected[key]
+
+
+@atexit.register
+def _leave() -> None:
+    """Says goodbye before MPI is finalised, which would wait for ranks that wait for this one."""
+    while _connected:
+        with suppress(Error):
+            _connected.popitem()[1].native.close()
+
+
+os.register_at_fork(after_in_child=_connected.clear)
+os.register_at_fork(after_in_child=_native.resume_collector)

@@ -1,0 +1,207 @@
+"""A pass over a state that gives each place in it a target, from what a source offers."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .._errors import MismatchError
+from .._native import Slot
+from .._ranks.connection import Ranks
+from .allocation import empty
+from .attributes import OBJECT, Attributes
+from .building import Builder
+from .leaves import ValueLeaf, about
+from .nesting import nest
+from .offers import Offer, Offers
+from .paths import Path, name, starts
+from .registry import handler_of
+from .spot import Spot
+from .values import is_container
+from .walk import Walk
+from .wrappers import GLOBAL_KEY, GlobalRng
+
+# Gives what is to stand at a place in the state, once the engine has loaded it.
+Loaded = Callable[[], Any]
+# Offers, each with the rest of its path below some place.
+Offered = list[tuple[Path, Offer]]
+NOTHING: Any = object()
+# The kind of label that a random number generator has.
+GENERATOR = "generator"
+
+
+class Turn(enum.IntEnum):
+    """When an object takes its state. Generators are last, since the others may draw numbers."""
+
+    MODULE = 0
+    OPTIMIZER = 1
+    OTHER = 2
+    GENERATOR = 3
+
+
+class Request(NamedTuple):
+    """What the caller of a load asked for."""
+
+    strict: bool
+    cast: bool
+    only: set[str]
+    adds_rng: bool
+
+
+class Source(NamedTuple):
+    offers: list[Offer]
+    attributes: Attributes
+    # The paths of the offers for which no rank had a target in an earlier pass.
+    leftovers: set[Path] | None
+
+
+class Filling(Walk):
+    """One pass over a state, for one source."""
+
+    def __init__(self, ranks: Ranks, request: Request, source: Source) -> None:
+        super().__init__(ranks)
+        offers, self.attributes, self._leftovers = source
+        # A checkpointer saves the global generators unasked, so no state is wrong to lack them.
+        added = [it for it in offers if it.path[:-1] == (GLOBAL_KEY,) and it.copy != "shared"]
+        self._above_only = {start for prefix in request.only for start in starts(prefix)}
+        self.request, self.global_generators = request, Offers(added)
+        self.offers = Offers([it for it in offers if it not in added] if added else offers)
+        self.ignored: list[Path] = [offer.path for offer in added]
+        self.builder = Builder(self.notes, strict=request.strict)
+        self.checks: list[tuple[Path, Callable[[], object]]] = []
+        self.commits: list[tuple[Turn, Path, Callable[[], object]]] = []
+        # Names that did not match, as objects' own loading found without `strict`.
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        # Where objects get other names or shapes than their own, each with a description.
+        self.differences: list[tuple[Path, str]] = []
+        self.has_rng = self.takes_leftovers = False
+        self._new_tensors: dict[tuple[Path, int | None], Any] = {}
+
+    def walk(self, state: Any) -> Loaded:
+        root = self.visit(state, Spot())
+        self.finish_objects()
+        if self.request.adds_rng and not self.has_rng and self._meets((GLOBAL_KEY,)):
+            if self.global_generators.all:
+                self.visit(GlobalRng(), Spot((GLOBAL_KEY,)))
+            else:
+                self.notes.append(
+                    "the checkpoint has no global generators, so they stay as they are"
+                )
+        return root
+
+    def visit(self, item: Any, spot: Spot) -> Loaded:
+        if self._meets(spot.path):
+            loaded: Loaded = handler_of(item).load(self, item, spot)
+            return loaded
+        self.pass_over(item, spot)
+        return lambda: item
+
+    def pass_over(self, item: Any, spot: Spot) -> None:
+        """An optimizer that is loaded alone still needs its parameters' names."""
+        handler_of(item).pass_over(self, item, spot)
+
+    def is_chosen(self, path: Path) -> bool:
+        """Whether all that is at `path` is to be loaded."""
+        only = self.request.only
+        return not only or not only.isdisjoint(starts(name(path)))
+
+    def own(self, path: Path) -> Offered:
+        """What may be added at `path`. What only other ranks had there is not for this one."""
+        return [(rest, it) for rest, it in self.offers.under(path) if it.is_own or not rest]
+
+    def leftovers(self, offered: Offered) -> Offered:
+        """Those that no rank has a target for. Asking has the engine find them, and walk again."""
+        if self._leftovers is None:
+            self.takes_leftovers |= bool(offered)
+            return []
+        return [(rest, it) for rest, it in offered if it.path in self._leftovers]
+
+    def value(self, path: Path, *, is_generator: bool = False) -> Loaded:
+        """A saved value as it was read, or `NOTHING`."""
+        slot, taken = Slot(), [NOTHING]
+        self.leaves.value(path, ValueLeaf(slot, is_generator=is_generator))
+
+        def loaded() -> Any:
+            taken[0] = slot.take(taken[0])
+            return taken[0]
+
+        return loaded
+
+    def replace(self, old: Any, spot: Spot) -> Loaded:
+        """Whatever was saved at a place, in place of `old` and with its classes."""
+        if not self.offers.under(spot.path):
+            # The engine lists a target that nothing fills as missing.
+            return self.fitted(old, self.value(spot.path), spot)
+        if own := self.own(spot.path):
+            return self.fitted(old, self._read(own, spot, None), spot)
+        # Only other ranks had items here.
+        none: Any = NOTHING if not is_container(old) else {} if isinstance(old, Mapping) else []
+        return self.fitted(old, lambda: none, spot)
+
+    def grow(
+        self, offered: Offered, spot: Spot, allocate: Callable[[Offer], Any] | None = None
+    ) -> Loaded:
+        """New tensors and values for leaves at `spot` that the state has no place for."""
+        return self.fitted(NOTHING, self._read(offered, spot, allocate), spot)
+
+    def fitted(self, old: Any, read: Loaded, spot: Spot) -> Loaded:
+        """What `read` gives, with the classes of `old`. If that is `NOTHING`, `old` stays."""
+
+        def loaded() -> Any:
+            if (new := read()) is NOTHING:
+                return old
+            with about(spot.path):
+                return self.builder.fit(old, new, spot, in_place=not spot.is_inner)
+
+        return loaded
+
+    def new_tensor(self, offer: Offer, spot: Spot, allocate: Callable[[], Any]) -> Any:
+        """What an object saved as one tensor, it gets back as one."""
+        if spot.owner is None or not spot.is_same_class:
+            return allocate()
+        if (key := (spot.owner, offer.array)) not in self._new_tensors:
+            self._new_tensors[key] = allocate()
+        return self._new_tensors[key]
+
+    def _meets(self, path: Path) -> bool:
+        """Whether anything at `path` is to be loaded."""
+        return not self.request.only or self.is_chosen(path) or name(path) in self._above_only
+
+    def _read(
+        self, offered: Offered, spot: Spot, allocate: Callable[[Offer], Any] | None
+    ) -> Loaded:
+        offered = [(rest, it) for rest, it in offered if it.copy != "absent"]
+        if spot.is_inner and self.request.strict:
+            self._check_no_objects(offered, spot)
+        parts = [(rest, self._new(offer, spot, allocate)) for rest, offer in offered]
+
+        def loaded() -> Any:
+            found = [(rest, it) for rest, part in parts if (it := part()) is not NOTHING]
+            if not found:
+                return NOTHING
+            tree = nest(found, self.attributes, spot.path)
+            is_labelled = spot.is_unpacked and self.attributes.label(spot.path)
+            return tree.contents if is_labelled else tree
+
+        return loaded
+
+    def _check_no_objects(self, offered: Offered, spot: Spot) -> None:
+        """Only an object can take its own state, and a checkpoint cannot make one."""
+        places = {rest[:end] for rest, _ in offered for end in range(len(rest) + 1)}
+        for path in (spot.path + it for it in places):
+            if path != spot.owner and (saved := self.attributes.get(path, OBJECT)):
+                problem = f"it was saved from an object of class {saved}, but the state has none"
+                self.fail(MismatchError(f"{name(path)}: {problem}; make it before the load"))
+
+    def _new(self, offer: Offer, spot: Spot, allocate: Callable[[Offer], Any] | None) -> Loaded:
+        if (dtype := offer.dtype) is None:
+            label = self.attributes.label(offer.path)
+            return self.value(offer.path, is_generator=bool(label and label.kind == GENERATOR))
+
+        def on_host() -> Any:
+            return empty(dtype, offer.shape, offer.framework, self.attributes.dim_order(offer))
+
+        with about(offer.path):
+            tensor = allocate(offer) if allocate else self.new_tensor(offer, spot, on_host)
+        self.leaves.tensor(offer.path, tensor)
+        return lambda: NOTHING if offer.copy == "foreign" else tensor

@@ -1,0 +1,188 @@
+"""The flat list of leaves that the engine takes for a state."""
+
+import operator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._errors import Error, InvalidError
+from .._native import Layout, Slot
+from .._ranks.connection import Ranks
+from .memory import Copies, Memory
+from .paths import Path, name
+from .registry import general_handler
+from .wrappers import Sharded
+
+WHOLE, PER_RANK = Layout._whole(), Layout._per_rank()
+
+# The rank that had a copy, the size of its job, and whether it was taken for a replica.
+Copy = tuple[int, int, bool]
+
+
+@dataclass(slots=True)
+class TensorLeaf:
+    memory: Memory
+    shape: tuple[int, ...]
+    layout: Layout
+    is_buffer: bool
+    # Its layout may leave some of the memory to other leaves, as those of a flat buffer do.
+    is_partial: bool
+    # This rank's other shards.
+    further: tuple[tuple[Memory, Layout], ...] = ()
+    is_deferred: bool = False
+    tie: Path | None = None
+
+
+class ValueLeaf(NamedTuple):
+    slot: Slot
+    is_per_rank: bool = False
+    is_generator: bool = False
+    # An empty container.
+    is_empty: bool = False
+    # For a generator, a layout on the whole mesh that the DTensors' meshes were cut from.
+    mesh: Layout | None = None
+
+
+class Leaf(NamedTuple):
+    path: Path
+    # A plain tuple is no leaf, but the name and the value of an attribute of that place.
+    content: TensorLeaf | ValueLeaf | tuple[str, Slot]
+    copy: Copy | None = None
+
+
+class Part(NamedTuple):
+    """What a local tensor is of a global one, where the tensor itself does not say."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    # The start and length of the range that counts, in a flat tensor.
+    window: tuple[int, int] | None = None
+    is_partial: bool = False
+
+    def is_elsewhere(self) -> bool:
+        return self.window is not None and self.window[1] == 0 and 0 not in self.shape
+
+
+def part_of(sharded: Sharded) -> Part:
+    if not general_handler(sharded.local).is_tensor:
+        raise InvalidError(f"its local part is a {type(sharded.local).__name__}, not a tensor")
+    shape, local = _sizes(sharded.global_shape, "global shape"), tuple(sharded.local.shape)
+    if sharded.layout is not None:
+        return Part(shape, sharded.layout, is_partial=True)
+    offset = _sizes(sharded.offset if sharded.offset is not None else (), "offset")
+    if not len(shape) == len(offset) == len(local):
+        raise InvalidError(
+            f"its local shape {list(local)}, global shape {list(shape)} and "
+            f"offset {list(offset)} differ in their number of dimensions"
+        )
+    return Part(shape, Layout.boxes([(offset, local)]))
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Gives a failure the name of the leaf or object that it concerns."""
+    subject = name(path) or "the state"
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{subject}: {error}") from error.__cause__
+    except Exception as error:
+        raise InvalidError(f"{subject}: {type(error).__name__}: {error}") from error
+
+
+def _sizes(numbers: Iterable[int], what: str) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, numbers))
+    if not all(0 <= size < 2**63 for size in sizes):
+        raise InvalidError(f"its {what} {list(sizes)} is out of range")
+    return sizes
+
+
+class Leaves:
+    """Collects a state's leaves, and finds those that are one tensor."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        # Many DTensors have the same mesh and placements.
+        self.layouts: dict[Hashable, Layout] = {}
+        self.mesh: Layout | None = None
+        self.copies: Copies = {}
+        self._leaves: list[Leaf] = []
+        self._tensors: dict[Path, TensorLeaf] = {}
+        # Each tensor's leaf, by the object that its memory was taken from.
+        self._by_source: list[tuple[Any, TensorLeaf]] = []
+        self._generators: list[int] = []
+
+    def attribute(self, path: Path, attribute: str, value: Slot) -> None:
+        self._leaves.append(Leaf(path, (attribute, value)))
+
+    def value(self, path: Path, leaf: ValueLeaf, copy: Copy | None = None) -> None:
+        if leaf.is_generator:
+            self._generators.append(len(self._leaves))
+        self._leaves.append(Leaf(path, leaf, copy))
+
+    def tensor(
+        self,
+        path: Path,
+        tensor: Any,
+        *,
+        is_per_rank: bool = False,
+        is_buffer: bool = False,
+        part: Part | None = None,
+        copy: Copy | None = None,
+    ) -> None:
+        if part and part.is_elsewhere():
+            return
+        try:
+            handler = general_handler(tensor)
+            if part:
+                memory, shape = handler.memory(tensor, self.copies), part.shape
+                shards = [(memory.window(*part.window) if part.window else memory, part.layout)]
+            else:
+                shape, shards = handler.shards(tensor, self)
+        except Exception:
+            with about(path):
+                raise
+        for memory, layout in shards:
+            layout = layout or (PER_RANK if is_per_rank else WHOLE)
+            leaf = TensorLeaf(memory, shape, layout, is_buffer, bool(part and part.is_partial))
+            first = self._tensors.setdefault(path, leaf)
+            if first is leaf or not _join(first, leaf):
+                self._by_source.append((tensor, leaf))
+                self._leaves.append(Leaf(path, leaf, copy))
+
+    def made_from(self, tensors: Iterable[Any]) -> list[TensorLeaf]:
+        """The leaves that have the memory of these very objects."""
+        wanted = set(map(id, tensors))
+        return [leaf for source, leaf in self._by_source if id(source) in wanted]
+
+    def finish(self) -> list[Leaf]:
+        firsts: dict[Hashable, Path] = {}
+        for path, leaf, copy in self._leaves:
+            if isinstance(leaf, TensorLeaf) and not copy:
+                identity: Hashable = _identity(leaf.memory, leaf.shape, leaf.layout)
+                for memory, layout in leaf.further:
+                    identity = (identity, _identity(memory, leaf.shape, layout))
+                if (first := firsts.setdefault(identity, path)) is not path:
+                    leaf.tie = first
+        for position in self._generators if self.mesh else ():
+            path, value, copy = self._leaves[position]
+            assert isinstance(value, ValueLeaf)
+            self._leaves[position] = Leaf(path, value._replace(mesh=self.mesh), copy)
+        return self._leaves
+
+
+def _identity(memory: Memory, shape: tuple[int, ...], layout: Layout) -> Hashable:
+    return memory.origin, memory.dtype, memory.shape, shape, layout
+
+
+def _join(first: TensorLeaf, later: TensorLeaf) -> bool:
+    """Whether a later leaf of the same name is the same tensor again, or another shard of it."""
+    identity = _identity(later.memory, later.shape, later.layout)
+    known = [(first.memory, first.layout), *first.further]
+    if any(_identity(memory, first.shape, layout) == identity for memory, layout in known):
+        return True
+    if first.shape != later.shape or {first.layout, later.layout} & {WHOLE, PER_RANK}:
+        return False
+    first.further += ((later.memory, later.layout),)
+    return True

@@ -1,0 +1,98 @@
+"""From a state, and what a source offers, to the leaves that are filled.
+
+The engine calls `targets` once it knows the source, `check` when it has the values, and `commit`
+when it has filled the tensors. Nothing of the user's changes before that last part.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._errors import InvalidError
+from .._ranks.connection import Ranks
+from .._report import Report, report_of
+from .attributes import Attributes
+from .filling import Filling, Loaded, Request, Source
+from .leaves import Leaf, TensorLeaf, about
+from .offers import Offer
+from .overlaps import keep_apart
+from .paths import Path, name
+from .registry import handler_of
+from .walk import check_root
+
+
+class Loader:
+    """The engine's side of a load. It may ask for targets several times, as a resume does."""
+
+    def __init__(
+        self,
+        state: Any,
+        ranks: Ranks,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        only: Iterable[str] = (),
+        sources: Callable[[], list[Leaf]] = list,
+        adds_rng: bool = False,
+    ) -> None:
+        self.state, self.ranks = state, ranks
+        self._request = Request(strict, cast, {prefix.rstrip(".") for prefix in only}, adds_rng)
+        # The leaves of a source that is in this process's memory.
+        self._sources = sources
+        self._filling: Filling | None = None
+
+    def targets(
+        self, fields: list[Any], attributes: list[Any], leftovers: list[int] | None
+    ) -> tuple[list[Leaf], list[Path], bool]:
+        self._release()
+        offers = list(map(Offer._make, fields))
+        left = None if leftovers is None else {offers[it].path for it in leftovers}
+        filling = Filling(self.ranks, self._request, Source(offers, Attributes(attributes), left))
+        self._filling, self._root = filling, self.walk(filling)
+        self._leaves = filling.leaves.finish()
+        self._notes, self._missing = filling.notes, filling.missing
+        self._unexpected = filling.unexpected
+        for path, leaf, _ in self._leaves:
+            if isinstance(leaf, TensorLeaf) and not leaf.memory.is_writable:
+                raise InvalidError(f"{name(path)}: it is read-only, so it cannot be filled")
+        self._put_back = keep_apart(self._leaves, self._sources(), filling.offers.at)
+        return self._leaves, filling.ignored, filling.takes_leftovers
+
+    def walk(self, filling: Filling) -> Loaded:
+        check_root(self.state)
+        handler_of(self.state).check_changeable(self.state)
+        return filling.walk(self.state)
+
+    def check(self) -> None:
+        assert self._filling
+        for path, check in self._filling.checks:
+            with about(path):
+                check()
+
+    def commit(self) -> None:
+        assert self._filling
+        self._put_back()
+        filled = (it.content for it in self._leaves if self._filling.offers.at(it.path))
+        tensors = [it for it in filled if isinstance(it, TensorLeaf)]
+        memories = [it.memory for it in tensors] + [it for t in tensors for it, _ in t.further]
+        for after_load in {it.after_load for it in memories}:
+            if after_load:
+                after_load()
+        self._root()
+        # An object's parts come before it.
+        for _, path, commit in sorted(self._filling.commits, key=lambda it: (it[0], -len(it[1]))):
+            with about(path):
+                commit()
+        self._release()
+
+    def report(self, fields: dict[str, Any], notes: Iterable[str] = ()) -> Report:
+        """The engine's report, with what the objects found."""
+        missing = sorted({*fields["missing"], *self._missing})
+        fields |= {"missing": missing, "unexpected": fields["unexpected"] + self._unexpected}
+        return report_of(fields, [*notes, *self._notes])
+
+    def _release(self) -> None:
+        """The pass is in cycles, which would keep its tensors until the next full collection."""
+        if self._filling:
+            vars(self._filling).clear()
+        self._filling, self._leaves = None, []
+        self._root = self._put_back = lambda: None

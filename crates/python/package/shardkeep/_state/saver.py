@@ -1,0 +1,58 @@
+"""From a state to the leaves that are saved."""
+
+from typing import Any
+
+from .._native import Slot
+from .._ranks.connection import Ranks
+from .labels import LABEL, Label
+from .leaves import Leaf, ValueLeaf
+from .registry import handler_of
+from .spot import Spot
+from .walk import Walk, check_root
+from .wrappers import GLOBAL_KEY, GlobalRng
+
+
+class Saver(Walk):
+    """With `overlap`, the copy of what optimizers change is deferred."""
+
+    def __init__(
+        self, state: Any, ranks: Ranks, *, adds_rng: bool = False, overlap: bool = False
+    ) -> None:
+        super().__init__(ranks)
+        self._state, self.adds_rng, self.overlap = state, adds_rng, overlap
+        # The optimizers whose next step must wait for the deferred copy.
+        self.to_fence: list[Any] = []
+
+    def __call__(self) -> list[Leaf]:
+        self.walk()
+        self.finish_objects()
+        if self.adds_rng:
+            self.visit(GlobalRng(), Spot((GLOBAL_KEY,)))
+        listed = self.leaves.finish()
+        # What is still alive when the garbage collector next runs costs it time.
+        del self.leaves, self.names, self.optimizers
+        return listed
+
+    def walk(self) -> None:
+        check_root(self._state)
+        self.visit(self._state, Spot())
+
+    def visit(self, item: Any, spot: Spot) -> None:
+        handler_of(item).save(self, item, spot)
+
+    def value(self, slot: Slot, spot: Spot, *, is_empty: bool = False) -> None:
+        self.leaves.value(spot.path, ValueLeaf(slot, spot.is_per_rank, is_empty=is_empty))
+
+    def attribute(self, spot: Spot, attribute: str, value: Any) -> None:
+        self.leaves.attribute(spot.path, attribute, self.slot(value, spot))
+
+    def label(self, spot: Spot, label: Label) -> None:
+        self.attribute(spot, LABEL, tuple(label))
+
+    def slot(self, value: Any, spot: Spot) -> Slot:
+        """A plain value. Any other fails the save."""
+        try:
+            return Slot.of(value)
+        except TypeError as advice:
+            self.refuse(spot, f"its {type(value).__qualname__} cannot be stored; {advice}")
+            return Slot()

@@ -1,0 +1,67 @@
+"""The handlers of torch's tensors, modules, optimizers and schedulers."""
+
+from typing import Any
+
+import torch
+
+from .._handlers.objects import Stateful
+from .._state.filling import Filling
+from .._state.leaves import about
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .._state.walk import Stage
+from .composites import DISTRIBUTED_SUBCLASS, QUANTIZED, SPARSE, SUBCLASS
+from .module_entries import listed
+from .module_loading import load_module
+from .module_saving import save_module
+from .optimizer_loading import load_optimizer
+from .optimizer_saving import save_optimizer
+from .optimizers import Contents
+from .schedulers import Scheduler
+from .tensors import TorchTensor
+
+
+class ModuleHandler(Stateful):
+    def takes(self, item: Any) -> bool:
+        return isinstance(item, torch.nn.Module)
+
+    def save_state(self, saver: Saver, item: Any, spot: Spot) -> None:
+        save_module(saver, item, spot)
+
+    def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
+        load_module(filling, item, spot)
+
+    def pass_over(self, filling: Filling, item: Any, spot: Spot) -> None:
+        filling.postpone(lambda: listed(filling, item, spot), spot, self.stage)
+
+
+class OptimizerHandler(Stateful):
+    """One whose `state_dict` has another form than torch's is like any other object."""
+
+    stage = Stage.OPTIMIZERS
+
+    def takes(self, item: Any) -> bool:
+        return isinstance(item, torch.optim.Optimizer)
+
+    def save_state(self, saver: Saver, item: Any, spot: Spot) -> None:
+        saver.optimizers[id(item)] = None
+        with about(spot.path):
+            contents = Contents(item)
+        if contents.is_usual:
+            return save_optimizer(saver, contents, spot)
+        super().save_state(saver, item, spot)
+
+    def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
+        filling.optimizers[id(item)] = None
+        with about(spot.path):
+            contents = Contents(item)
+        if contents.is_usual:
+            return load_optimizer(filling, contents, spot)
+        super().load_state(filling, item, spot)
+
+
+# From the most general to the most particular.
+HANDLERS = [
+    *(SUBCLASS, DISTRIBUTED_SUBCLASS, QUANTIZED, SPARSE),
+    *(Scheduler(), ModuleHandler(), OptimizerHandler(), TorchTensor()),
+]

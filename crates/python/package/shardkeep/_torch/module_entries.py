@@ -1,0 +1,186 @@
+"""A module's state, under the names that it would have without its wrappers."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from .._state.leaves import Part, about
+from .._state.names import Named, memory_identity
+from .._state.paths import starts
+from .._state.spot import Spot
+from .._state.walk import Walk
+from .fsdp1 import Flattened, flattened
+from .wrappers import FSDP1_CHILD, unwrapped_name, wrapped_child
+
+EXTRA_STATE = "_extra_state"
+
+# Some libraries' modules save entries that their own loading does not take back. Given a module
+# and an entry's name in it, each of these returns what restores all such entries, or `None`.
+RESTORERS: list[Callable[[Module, str], Callable[[Module, dict[str, Any]], None] | None]] = []
+
+# The hooks that torch's wrappers add only keep their own names and shards in order.
+_WRAPPERS_HOMES = ("torch.distributed.", "torch._dynamo.")
+# Their loaders change nothing of a state that has their own version.
+_NORMS_HOMES = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
+
+
+class Entry(NamedTuple):
+    name: str
+    # In the module's own `state_dict()`.
+    key: str
+    value: Any
+    part: Part | None = None
+
+
+class Entries:
+    """Listing them makes no collective call, and copies nothing."""
+
+    def __init__(self, root: Module) -> None:
+        # A wrapper would bypass the model's own `state_dict` and `load_state_dict`.
+        while (child := wrapped_child(root)) and child != FSDP1_CHILD:
+            root = root._modules[child]
+        self.root = root
+        found = [(*it, wrapped_child(it[1])) for it in root.named_modules(remove_duplicate=False)]
+        self._is_wrapped = any(child for _, _, child in found)
+        # Each module's prefix in the root, its name, and itself.
+        self.submodules = [(prefix, self.name_of(prefix), it) for prefix, it, _ in found]
+        # A wrapper has the name of the module that it wraps, which comes later.
+        self.modules = {name: it for _, name, it in self.submodules}
+        self._prefixes = {name: prefix for prefix, name, _ in self.submodules}
+        fsdp1 = {id(it): it for _, it, child in found if child == FSDP1_CHILD}
+        self.is_fsdp1, metadata = bool(fsdp1), None
+        if self.is_fsdp1:
+            self.all = list(self._walk(root, "", flattened(list(fsdp1.values()))))
+        else:
+            state = self.state_dict()
+            metadata = getattr(state, "_metadata", None)
+            self.all = [Entry(self.name_of(key), key, value) for key, value in state.items()]
+        # What `load_state_dict` tells each module's hooks, by prefix.
+        self.metadata: dict[str, Any] = metadata or {
+            prefix: {"version": it._version} for prefix, it, _ in found
+        }
+
+    def state_dict(self) -> Any:
+        return self.root.state_dict(**accepted(self.root.state_dict, keep_vars=True))
+
+    def name_of(self, key: str) -> str:
+        return unwrapped_name(self.root, key) if self._is_wrapped and key else key
+
+    def key_of(self, name: str) -> str:
+        """The key that the root's `load_state_dict` expects for a name."""
+        module, rest = self.split(name)
+        # This wrapper's own hook puts its name back.
+        parts = self._prefixes[module].split(".")
+        return ".".join([*(it for it in parts if it and it != "_checkpoint_wrapped_module"), rest])
+
+    def split(self, name: str) -> tuple[str, str]:
+        """The name of the innermost module that a name lies in, and the rest of it."""
+        module = name.rpartition(".")[0]
+        while module not in self.modules:
+            module = module.rpartition(".")[0]
+        return module, name[len(module) :].removeprefix(".") if module else name
+
+    def versions(self) -> dict[str, Any]:
+        """The metadata by the modules' names."""
+        return {self.name_of(prefix): it for prefix, it in self.metadata.items()}
+
+    def registered(self, entry: Entry) -> tuple[Any, bool]:
+        """The tensor that torch's own loading copies an entry into, and whether it is a buffer."""
+        name, rest = self.split(entry.name)
+        module = self.modules[name]
+        if rest in module._buffers and rest not in module._non_persistent_buffers_set:
+            return module._buffers[rest], True
+        if self.is_fsdp1 and rest != EXTRA_STATE:
+            return entry.value, False
+        return module._parameters.get(rest), False
+
+    def is_extra_state(self, entry: Entry) -> bool:
+        name, rest = self.split(entry.name)
+        return rest == EXTRA_STATE and overrides(self.modules[name], "set_extra_state")
+
+    def restorer(self, entry: Entry) -> Any:
+        name, rest = self.split(entry.name)
+        return next(filter(None, (it(self.modules[name], rest) for it in RESTORERS)), None)
+
+    @functools.cached_property
+    def transforming(self) -> set[str]:
+        """The modules whose loading may rename, change or drop the entries below them."""
+        found = {""} if overrides(self.root, "load_state_dict") else set()
+        for _, name, module in self.submodules:
+            loads = overrides(module, "_load_from_state_dict") and not is_norm(module)
+            if loads or has_own_hooks(module._load_state_dict_pre_hooks):
+                found.add(name)
+        return found
+
+    def add_names(self, walk: Walk, spot: Spot) -> None:
+        for entry in self.all:
+            walk.names.add(Named(entry.value, spot.path, entry.name, entry.part))
+        # A hook may save a parameter in another form, and its optimizer still needs a name for it.
+        listed = {id(entry.value) for entry in self.all}
+        for name, module in () if self.is_fsdp1 else self.modules.items():
+            for key, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in listed:
+                    whole = f"{name}.{key}" if name else key
+                    walk.names.add_unlisted(Named(parameter, spot.path, whole, is_listed=False))
+
+    def _walk(self, module: Module, prefix: str, flat: Flattened) -> Iterator[Entry]:
+        """As `state_dict` would, which under FSDP1 gathers every parameter."""
+        members = flat.get(id(module), [])
+        for name, tensor, part in members:
+            yield Entry(prefix + name, prefix + name, tensor, part)
+        skipped = {"_flat_param", *module._non_persistent_buffers_set, *(it[0] for it in members)}
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in skipped:
+                yield Entry(prefix + name, prefix + name, tensor)
+        if overrides(module, "get_extra_state"):
+            yield Entry(prefix + EXTRA_STATE, prefix + EXTRA_STATE, module.get_extra_state())
+        for name, inner in module._modules.items():
+            if inner is not None:
+                is_wrapped = name == wrapped_child(module)
+                yield from self._walk(inner, prefix if is_wrapped else f"{prefix}{name}.", flat)
+
+
+def listed(walk: Walk, module: Module, spot: Spot) -> Entries:
+    with about(spot.path):
+        entries = Entries(module)
+    entries.add_names(walk, spot)
+    return entries
+
+
+def lies_in(name: str, modules: set[str]) -> bool:
+    return bool(modules) and not modules.isdisjoint(starts(name))
+
+
+def is_same_memory(first: Any, second: Any) -> bool:
+    are_tensors = torch.is_tensor(first) and torch.is_tensor(second)
+    return are_tensors and (first is second or memory_identity(first) == memory_identity(second))
+
+
+def accepted(method: Any, **keywords: Any) -> dict[str, Any]:
+    """An override may take fewer arguments than torch's method."""
+    taken = inspect.signature(method).parameters
+    takes_all = any(it.kind is it.VAR_KEYWORD for it in taken.values())
+    return {key: it for key, it in keywords.items() if takes_all or key in taken}
+
+
+def overrides(module: Module, method: str) -> bool:
+    found = vars(module).get(method) or getattr(type(module), method)
+    return found is not getattr(Module, method) and not _home(found).startswith(_WRAPPERS_HOMES)
+
+
+def is_norm(module: Module) -> bool:
+    return _home(module._load_from_state_dict) in _NORMS_HOMES
+
+
+def has_own_hooks(hooks: dict[Any, Any]) -> bool:
+    """Whether any of them is not one of torch's wrappers'."""
+    return any(not _home(it).startswith(_WRAPPERS_HOMES) for it in hooks.values())
+
+
+def _home(function: Any) -> str:
+    function = getattr(function, "hook", function)
+    return getattr(getattr(function, "func", function), "__module__", None) or ""

@@ -1,0 +1,179 @@
+"""Filling an optimizer, which may never have stepped, with the state that was saved."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from .._errors import MismatchError
+from .._handlers.containers import loaded_key
+from .._state.filling import NOTHING, Filling, Loaded, Offered, Turn
+from .._state.leaves import about
+from .._state.names import Alias
+from .._state.paths import Key, key_name
+from .._state.spot import Spot
+from .composites import DISTRIBUTED_SUBCLASS, distributed_like
+from .hyperparameters import Hyperparameters
+from .layouts import is_dtensor
+from .optimizer_tensors import StateTensors
+from .optimizers import SHARED_STATE, Contents, Parameter, offers_for
+
+
+def load_optimizer(filling: Filling, contents: Contents, spot: Spot) -> None:
+    with about(spot.path):
+        loading = _Loading(filling, contents, spot.inner())
+    if filling.offers.under(spot.path) or loading.hyperparameters.summary:
+        filling.checks.append((spot.path, loading.check))
+        filling.commits.append((Turn.OPTIMIZER, spot.path, loading.commit))
+
+
+class _Loading:
+    def __init__(self, filling: Filling, contents: Contents, spot: Spot) -> None:
+        self._filling, self._contents, self._spot = filling, contents, spot
+        self._parameters = self._as_saved(contents.parameters(filling, spot))
+        self.hyperparameters = Hyperparameters(filling, contents, self._parameters, spot)
+        self._tensors = StateTensors(filling, contents, self.hyperparameters, spot.at("state"))
+        self._state = {it.position: self._new_state(it) for it in self._parameters if it.is_here}
+
+        is_same_class = (
+            self.hyperparameters.summary.get("class") == type(contents.keeper).__qualname__
+        )
+        own = spot.inner(is_same_class)
+        self._extras = {key: filling.visit(it, own.at(key)) for key, it in contents.extras.items()}
+        self._shared = self._grown(own.at(SHARED_STATE))
+        known = {"state", "param_groups", SHARED_STATE, *map(str, self._extras)}
+        for rest, _ in () if contents.is_direct else filling.offers.under(spot.path):
+            if rest and key_name(rest[0]).partition(".")[0] not in known:
+                known.add(key_name(rest[0]))
+                self._extras[rest[0]] = self._grown(own.at(rest[0]))
+
+    def _grown(self, spot: Spot) -> Loaded:
+        return self._filling.grow(self._filling.offers.under(spot.path), spot)
+
+    def _as_saved(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Each parameter under its names, or under its position where it was saved so."""
+        by_position = [it._replace(aliases=[Alias(it.position)]) for it in parameters]
+        if any(alias.part for it in parameters for alias in it.aliases):
+            return parameters
+        if not any(map(self._is_offered, parameters)):
+            return by_position if any(map(self._is_offered, by_position)) else parameters
+        # The first release had no names for parameters that their modules' `state_dict` lacks.
+        return [
+            other
+            if own.aliases[0].path is None and not self._is_offered(own) and self._is_offered(other)
+            else own
+            for own, other in zip(parameters, by_position, strict=True)
+        ]
+
+    def _is_offered(self, parameter: Parameter) -> bool:
+        spots = [self._spot.at("state"), self._spot.at("param_groups")]
+        offers = self._filling.offers
+        return any(offers_for(offers, spot, it) for it in parameter.aliases for spot in spots)
+
+    def _new_state(self, parameter: Parameter) -> Loaded:
+        filling, whole = self._filling, None
+        parts: dict[Key, tuple[Spot, Loaded]] = {}
+        for alias in (it for it in parameter.aliases if not it.is_elsewhere()):
+            home, entries = self._spot.at("state", alias.key), dict[Key, Offered]()
+            saved = filling.offers.at(alias.path) if alias.path else None
+            # If each rank had a parameter of its own, another's state is not for this one.
+            is_shared = saved is None or saved.copy == "shared"
+            offered = offers_for(filling.offers, self._spot.at("state"), alias)
+            offered = [it for it in offered if it[1].is_own or is_shared and it[1].copy != "absent"]
+            if any(not rest or isinstance(rest[0], tuple) for rest, _ in offered):
+                whole = self._grow(parameter, offered, home)
+                continue
+            for rest, offer in offered:
+                entries.setdefault(rest[0], []).append((rest[1:], offer))
+            for key, offers in entries.items():
+                (rest, offer), place = offers[0], home.at(key)
+                is_labelled = filling.attributes.label(place.path) is not None
+                if rest or offer.dtype is None or offer.copy == "foreign" or is_labelled:
+                    parts[key] = place, self._grow(parameter, offers, place)
+                elif key not in parts:
+                    parts[key] = place, self._tensors.entry(parameter, alias, key, offer)
+
+        def loaded() -> Any:
+            found = {loaded_key(filling, place): part() for place, part in parts.values()}
+            return whole() if whole else {key: it for key, it in found.items() if it is not NOTHING}
+
+        return loaded
+
+    def _grow(self, parameter: Parameter, offered: Offered, spot: Spot) -> Loaded:
+        """An entry that is no plain tensor."""
+        filling, like = self._filling, parameter.tensor
+        label = filling.attributes.label(spot.path)
+        if label and label.kind == DISTRIBUTED_SUBCLASS.kind:
+            if any(it.copy != "foreign" for _, it in offered):
+                DISTRIBUTED_SUBCLASS.check(label, like)
+            below = [(rest[1:], it) for rest, it in offered]
+            local = filling.grow(below, spot.at("local"), self._tensors.local(parameter))
+            return lambda: it if (it := local()) is NOTHING else distributed_like(like, it)
+        if label and label.kind == "subclass" and is_dtensor(like):
+            raise MismatchError(
+                f"{key_name(spot.path[-2])} has a {label.name} as state, which cannot be sharded"
+            )
+        return filling.grow(offered, spot, self._tensors.nested(parameter))
+
+    def check(self) -> None:
+        self.hyperparameters.check()
+        # An optimizer's own additions to its `state_dict` may go by the parameters' positions.
+        offers, spot = self._filling.offers, self._spot
+        extras = (offers.under(spot.at(key).path) for key in self._extras)
+        if not any(it.shape for offered in extras for _, it in offered):
+            return
+        saved = [rest[0] for rest, _ in offers.under(spot.at("param_groups").path) if rest]
+        own = [alias.key for it in self._parameters for alias in it.aliases]
+        if set(saved) == set(own) and list(dict.fromkeys(saved)) != own:
+            raise MismatchError(
+                "its `state_dict` has tensors that may go by position, but its parameters were "
+                "saved in another order; order them as they were"
+            )
+
+    def commit(self) -> None:
+        contents, saved = self._contents, self.hyperparameters.commit()
+        state: dict[Any, Any] = dict(contents.state)
+        for parameter in self._parameters:
+            position, place = parameter.position, self._spot.at("state", parameter.aliases[0].key)
+            # A saved parameter without state had never been stepped, and so it is again.
+            if position in saved and self._filling.is_chosen(place.path):
+                state.pop(position, None)
+            loaded = self._state[position]() if position in self._state else NOTHING
+            if not isinstance(loaded, Mapping):
+                state |= {} if loaded is NOTHING else {position: loaded}
+            elif loaded:
+                state[position] = {**state.get(position, {}), **loaded}
+        extras = {key: new for key, it in self._extras.items() if (new := it()) is not NOTHING}
+        if (shared := self._shared()) is not NOTHING:
+            state |= shared
+        elif not self._filling.is_chosen(self._spot.path):
+            state |= contents.shared
+        if contents.is_direct:
+            self._assign(state)
+        else:
+            self._hand_over(state, extras)
+
+    def _assign(self, state: dict[Any, Any]) -> None:
+        keeper, tensors = self._contents.keeper, self._contents.tensors
+        keeper.state.clear()
+        keeper.state.update(
+            {tensors[key] if type(key) is int else key: it for key, it in state.items()}
+        )
+        # Optimizers bring older forms of their state up to date here.
+        keeper.__setstate__({"state": keeper.state, "param_groups": keeper.param_groups})
+
+    def _hand_over(self, state: dict[Any, Any], extras: dict[Any, Any]) -> None:
+        """torch casts state to its parameter's dtype, which suits only state that was converted."""
+        contents, optimizer = self._contents, self._contents.optimizer
+        packed = {"state": state, "param_groups": contents.groups, **extras}
+        if self.hyperparameters.summary.get("converts"):
+            optimizer.load_state_dict(packed)
+            return
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():
+            optimizer.load_state_dict(packed)
+        # Older releases of torch cannot be told not to.
+        for position, tensor in enumerate(contents.tensors):
+            for key, saved, now in list(contents.pairs(state.get(position), tensor)):
+                if saved.dtype != now.dtype == tensor.dtype and saved.shape == now.shape:
+                    optimizer.state[tensor][key] = saved

@@ -1,0 +1,118 @@
+"""Saving an optimizer's state and hyperparameters under its parameters' names."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._handlers.containers import save_key
+from .._state.memory import DIM_ORDER
+from .._state.paths import is_key, key_for, name
+from .._state.registry import handler_of
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .._state.values import plain
+from .._state.walk import Stage
+from .layouts import is_dtensor
+from .optimizers import (
+    IS_DISTRIBUTED,
+    IS_SHARED,
+    OPTIMIZER,
+    PARAMETER,
+    SHARED_STATE,
+    Contents,
+    Parameter,
+    hyperparameters,
+)
+from .overlap import defer
+from .tensors import order_of
+
+
+def save_optimizer(saver: Saver, contents: Contents, spot: Spot) -> None:
+    parameters, inner = contents.parameters(saver, spot), spot.inner()
+    anew = inner._replace(has_pattern=False)
+    entries = (
+        it
+        for state in contents.state.values()
+        if isinstance(state, Mapping)
+        for it in state.values()
+    )
+    tensors = [it for it in entries if isinstance(it, torch.Tensor)]
+    shared = {key for key, count in Counter(map(id, tensors)).items() if count > 1}
+    for parameter in parameters:
+        _save_state(saver, parameter, contents.state.get(parameter.position, {}), shared, anew)
+    _save_groups(saver, contents, parameters, anew)
+    for key, value in contents.extras.items():
+        saver.visit(value, inner.at(key))
+    if contents.shared:
+        saver.visit(contents.shared, anew.at(SHARED_STATE))
+    if any(isinstance(it.aliases[0].key, int) for it in parameters):
+        saver.notes.append(
+            f"{name(spot.path) or 'the optimizer'}: some of its parameters are not in the state, "
+            "so their entries are saved by position; add the model to save them by name"
+        )
+    # A wrapper that never ran `Optimizer.__init__` has no hooks to wait in.
+    optimizer = contents.optimizer
+    if saver.overlap and contents.is_direct and "_optimizer_step_pre_hooks" in vars(optimizer):
+        saver.to_fence.append(optimizer)
+        stepped = contents.tensors + tensors
+        saver.postpone(lambda: defer(saver.leaves.made_from(stepped)), spot, Stage.LAST)
+
+
+def _save_state(
+    saver: Saver, parameter: Parameter, state: Any, shared: set[int], spot: Spot
+) -> None:
+    like = parameter.tensor
+    for alias in (it for it in parameter.aliases if not it.is_elsewhere()):
+        if not isinstance(state, Mapping):
+            saver.visit(state, spot.at("state", alias.key))
+            continue
+        for own, value in state.items():
+            place = spot.at("state", alias.key, key_for(own))
+            if not is_key(own):
+                save_key(saver, own, spot.at("state", alias.key), key_for(own))
+            if not isinstance(value, torch.Tensor) or not handler_of(value).is_tensor:
+                saver.visit(value, place)
+                continue
+            is_moment = value.shape == like.shape
+            saver.add_tensor(value, place, part=alias.part if is_moment else None)
+            # These say where a load's own choice would be wrong.
+            order = order_of(value)
+            if order != (order_of(like) if is_moment else None):
+                saver.attribute(place, DIM_ORDER, order or list(range(value.ndim)))
+            if is_dtensor(like) and is_dtensor(value) != (value.ndim > 0):
+                saver.attribute(place, IS_DISTRIBUTED, is_dtensor(value))
+            if id(value) in shared:
+                saver.attribute(place, IS_SHARED, True)
+
+
+def _save_groups(saver: Saver, contents: Contents, parameters: list[Parameter], spot: Spot) -> None:
+    groups = [hyperparameters(group) for group in contents.groups]
+    slots = [plain(group) for group in groups]
+    for parameter in parameters:
+        for alias in parameter.aliases:
+            place = spot.at("param_groups", alias.key)
+            if slot := slots[parameter.group]:
+                saver.value(slot, place)
+            else:
+                saver.visit(groups[parameter.group], place)
+            saver.attribute(place, PARAMETER, (parameter.group, parameter.shape(alias)))
+    summary = {
+        "class": type(contents.keeper).__qualname__,
+        "groups": len(groups),
+        "empty_groups": {
+            number: {key: _number(it) for key, it in groups[number].items()}
+            for number, group in enumerate(contents.groups)
+            if not group["params"]
+        },
+        "converts": contents.converts(),
+    }
+    # Several optimizers may be merged under one key, so it goes with a parameter of this one.
+    home = spot.at("param_groups", parameters[0].aliases[0].key) if parameters else spot
+    saver.attribute(home, OPTIMIZER, summary)
+
+
+def _number(setting: Any) -> Any:
+    """An attribute holds no tensor, and a load copies a number into the group's own."""
+    return setting.tolist() if isinstance(setting, torch.Tensor) else setting

@@ -1,0 +1,137 @@
+"""torch's dense tensors, local or distributed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from .._errors import InvalidError
+from .._handlers.handler import Handler
+from .._handlers.tensors import Shards, Tensor
+from .._state.allocation import empty
+from .._state.filling import Filling, Loaded
+from .._state.leaves import Leaves, about
+from .._state.memory import Copies, Memory, dim_order
+from .._state.saver import Saver
+from .._state.spot import Spot
+from .composites import composite_handler, only_inner_tensor
+from .layouts import local_parts
+
+# Other libraries add checks, which raise for a tensor that is not what it seems. The second
+# argument tells whether it is about to be loaded.
+GUARDS: list[Callable[[torch.Tensor, bool], None]] = []
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPES = {
+    it: (str(it).removeprefix("torch."), it.itemsize)
+    for it in vars(torch).values()
+    if type(it) is torch.dtype
+}
+
+
+class TorchTensor(Tensor):
+    def takes(self, item: Any) -> bool:
+        return isinstance(item, torch.Tensor)
+
+    def narrowed(self, item: Any) -> Handler:
+        if type(item) in _PLAIN and item.layout is torch.strided and not item.is_quantized:
+            return self
+        return composite_handler(item) or self
+
+    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
+        guard(item, spot, is_load=False)
+        super().save(saver, item, spot)
+
+    def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
+        guard(item, spot, is_load=True)
+        return super().load(filling, item, spot)
+
+    def memory(self, tensor: Any, copies: Copies) -> Memory:
+        return torch_memory(tensor, copies)
+
+    def shards(self, tensor: Any, leaves: Leaves) -> Shards:
+        if type(tensor) in _PLAIN or (parts := local_parts(tensor, leaves)) is None:
+            memory = torch_memory(tensor, leaves.copies)
+            return memory.shape, [(memory, None)]
+        return tensor.size(), [(torch_memory(it, leaves.copies), layout) for it, layout in parts]
+
+    def dim_order(self, tensor: Any) -> list[int] | None:
+        return order_of(tensor)
+
+    def is_replaceable(self, tensor: Any) -> bool:
+        # A distributed tensor has a layout to keep, and a parameter an identity.
+        return type(tensor) is torch.Tensor and not tensor.requires_grad and not tensor.is_meta
+
+    def allocate(self, like: Any, dtype: str, shape: tuple[int, ...], order: Any) -> Any:
+        try:
+            return empty(dtype, shape, "torch", order, like.device)
+        except torch.cuda.OutOfMemoryError:
+            return None
+
+
+def guard(tensor: torch.Tensor, spot: Spot, *, is_load: bool) -> None:
+    for check in GUARDS:
+        with about(spot.path):
+            check(tensor, is_load)
+
+
+def order_of(tensor: Any) -> list[int] | None:
+    """The order of its local part's dimensions in memory, or `None` if that is row-major."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) not in _PLAIN or local.is_nested or local.is_contiguous():
+        return None
+    order = dim_order(local.shape, local.stride())
+    return None if order == sorted(order) else order
+
+
+def torch_memory(tensor: torch.Tensor, copies: Copies) -> Memory:
+    """A job waits while this runs for each tensor, so it asks torch little."""
+    if type(tensor) not in _PLAIN:
+        tensor = _unwrapped(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InvalidError("it is sparse or nested; store `.to_dense()`, or its parts")
+    if tensor.is_quantized:
+        raise InvalidError("it is quantized; store `.int_repr()` and its scales")
+    # The engine reads the memory of the host and of NVIDIA's GPUs as it lies.
+    gpu, is_reachable = None, tensor.is_cpu
+    if not is_reachable:
+        if tensor.is_meta:
+            raise InvalidError("it is on the meta device; give it memory with `to_empty` first")
+        if is_reachable := tensor.is_cuda and not torch.version.hip:
+            gpu = tensor.get_device()
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    (dtype, size), shape, strides = _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        span = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+    if span and (offset + span) * size > storage.nbytes():
+        raise InvalidError("its memory has been freed, as a sharding or offloading wrapper does")
+
+    if is_reachable and not tensor.is_conj() and not tensor.is_neg():
+        address, loaded = tensor.data_ptr(), partial(increment_version, tensor)
+        place = (address or (storage._cdata, offset), strides, gpu)
+        return Memory(
+            address, dtype, shape, strides, size, True, "torch", storage, place, loaded, gpu
+        )
+    origin = (storage._cdata, offset, strides, tensor.is_conj(), tensor.is_neg())
+    if (key := (origin, dtype, shape)) not in copies:
+        copy = torch.empty(shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        memory = torch_memory(copy, copies)._replace(owner=(storage, copy), origin=origin)
+        copies[key] = memory._replace(after_load=lambda: tensor.detach().copy_(copy))
+    return copies[key]
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that has the elements of a subclass's."""
+    kind = type(tensor).__name__
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InvalidError("it is lazy, and has no shape yet; run the module once first")
+    if kind == "AsyncCollectiveTensor":
+        return _unwrapped(tensor.wait())
+    if kind != "DTensor" and (inner := only_inner_tensor(tensor)):
+        return _unwrapped(getattr(tensor, inner))
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor
+    raise InvalidError(f"a {kind} cannot be stored here; store the plain tensors that it holds")

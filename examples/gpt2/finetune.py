@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--model", default="openai-community/gpt2", help="a name, or `tiny`")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(name)s: %(message)s")
@@ -62,8 +63,8 @@ def main() -> None:
     loader = DataLoader(samples, GLOBAL_BATCH, shuffle=True, pad=True)
     state = {"model": model.train(), "optim": optimizer, "sched": scheduler, "data": loader}
 
-    run = arguments.out / "run"
-    with sk.Checkpointer(run, state, every_steps=100, keep_last=2, overlap=True) as ckpt:
+    run, every = arguments.out / "run", arguments.save_every
+    with sk.Checkpointer(run, state, every_steps=every, keep_last=2, overlap=True) as ckpt:
         ckpt.resume()
         while loader.step < arguments.steps:
             for batch in itertools.islice(loader, arguments.steps - loader.step):

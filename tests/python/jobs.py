@@ -68,9 +68,12 @@ def mpirun(world, code, *arguments, **options):
     return execute(*launcher, sys.executable, script(code), *arguments, **options)
 
 
+def torchrun_command(world):
+    return [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={world}"]
+
+
 def torchrun(world, *arguments, **options):
-    launcher = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1"]
-    return execute(*launcher, f"--nproc-per-node={world}", *arguments, **options)
+    return execute(*torchrun_command(world), *arguments, **options)
 
 
 def assert_same(actual, expected, place="state"):

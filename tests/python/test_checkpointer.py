@@ -1,6 +1,7 @@
 """Background saves, and the checkpointer."""
 
 import copy
+import ctypes
 import multiprocessing
 import os
 import random
@@ -83,9 +84,11 @@ def test_with_overlap_the_optimizer_waits_for_the_copy():
             assert torch.equal(saved, expected)
 
 
-def test_with_overlap_a_write_before_the_fence_fails_that_save():
+def test_with_overlap_a_write_that_bypasses_torch_fails_that_save():
     state, failures = large(), []
-    weight = state["model"][1].weight.data
+    own = state["model"][1].weight
+    raw = (ctypes.c_char * own.nbytes).from_address(own.data_ptr())
+    weight = torch.frombuffer(raw, dtype=own.dtype).reshape(own.shape)
     with sk.Checkpointer("run", state, overlap=True, keep_last=1) as ckpt:
         for step in range(5):
             expected, pending = weight.clone(), ckpt.save(step)

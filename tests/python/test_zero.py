@@ -9,10 +9,11 @@ from jobs import BIN, assert_same, execute, torchrun
 
 import shardkeep as sk
 
+ENVIRONMENT = os.environ | {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}:{os.environ['PATH']}"}
+
 
 def test_each_stage_imports_and_a_stale_or_missing_rank_is_named():
-    environment = {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}:{os.environ['PATH']}"}
-    torchrun(3, zero_job.__file__, env=os.environ | environment)
+    torchrun(3, zero_job.__file__, env=ENVIRONMENT)
     for stage in 1, 2, 3:
         execute(BIN / "shardkeep", "import", f"stage-{stage}", f"ours-{stage}")
         (weights, moments), found = torch.load(f"expected-{stage}.pt"), sk.read(f"ours-{stage}")

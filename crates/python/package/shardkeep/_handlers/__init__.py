@@ -10,11 +10,12 @@ from .containers import Container, DefaultDict, Deque, NamedTuple, Ordered
 from .generators import GlobalGenerators, RandomGenerator
 from .handler import Value
 from .objects import Stateful
-from .records import EnumMember, Fields
+from .records import EnumMember, Fields, Helper
 from .wrappers import FlatBuffer, MergedParts, OwnValue, RanksCopies, Shard
 
 # From the most general to the most particular.
-register(Value(), Fields(), Container(), Ordered(), DefaultDict(), NamedTuple(), Deque())
+register(Value(), Helper(), Fields())
+register(Container(), Ordered(), DefaultDict(), NamedTuple(), Deque())
 register(EnumMember(), Stateful(), RandomGenerator(), Array())
 register(Shard(), FlatBuffer(), OwnValue(), MergedParts(), RanksCopies(), GlobalGenerators())
 

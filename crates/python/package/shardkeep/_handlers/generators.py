@@ -10,8 +10,8 @@ import numpy as np
 
 from .._errors import MismatchError
 from .._native import Slot
-from .._state.filling import GENERATOR, NOTHING, Filling, Loaded, Turn
-from .._state.labels import Label
+from .._state.filling import NOTHING, Filling, Loaded, Turn
+from .._state.labels import GENERATOR, Label
 from .._state.leaves import ValueLeaf, about
 from .._state.memory import torch_if_imported
 from .._state.saver import Saver

@@ -40,6 +40,10 @@ class Handler(ABC):
         """Raises if a load, which returns no state, could not put its values into `root`."""
         return
 
+    def needs_pattern(self, item: Any) -> bool:
+        """Whether a load can only give this object its state, and not make one."""
+        return False
+
     def as_value(self, item: Any) -> tuple[Label | None, Any] | None:
         """What stands for the object inside a plain value, if anything can."""
         return None
@@ -54,6 +58,9 @@ class Value(Handler):
 
     def takes(self, item: Any) -> bool:
         return True
+
+    def needs_pattern(self, item: Any) -> bool:
+        return plain(item) is None
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
         saver.value(saver.slot(item, spot), spot)

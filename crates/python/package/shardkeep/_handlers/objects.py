@@ -26,10 +26,10 @@ class Stateful(Handler):
             return False
         return all(callable(getattr(item, it, None)) for it in ("state_dict", "load_state_dict"))
 
+    def needs_pattern(self, item: Any) -> bool:
+        return True
+
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
-        if not spot.has_pattern:
-            problem = f"a load could not make its {type(item).__name__} again"
-            return saver.refuse(spot, f"{problem}; keep that object's `state_dict()` in its place")
         saver.attribute(spot, OBJECT, type(item).__qualname__)
         saver.postpone(lambda: self.save_state(saver, item, spot), spot, self.stage)
 

@@ -1,4 +1,4 @@
-"""Objects that are only data: dataclasses, namespaces and the members of enums."""
+"""Objects that are only data: dataclasses, namespaces, optimizers' helpers and enums' members."""
 
 import argparse
 import copy
@@ -10,7 +10,7 @@ from typing import Any
 
 from .._errors import InvalidError
 from .._state.filling import Filling, Loaded
-from .._state.labels import Label
+from .._state.labels import HELPER, Label, package_of
 from .._state.paths import name
 from .._state.registry import handler_of
 from .._state.saver import Saver
@@ -76,6 +76,42 @@ class Fields(Labelled):
         for key, value in contents.items():
             object.__setattr__(item, key, value)
         return item
+
+
+class Helper(Fields):
+    """An object in an optimizer's state, such as a projector, as a dict of its attributes.
+
+    Its class must come from the optimizer's own package, and leave pickling as Python has it.
+    """
+
+    kind = HELPER
+
+    def takes(self, item: Any) -> bool:
+        return False
+
+    def takes_class(self, cls: type) -> bool:
+        special = {
+            "__new__",
+            "__del__",
+            "__slots__",
+            "__getstate__",
+            "__setstate__",
+            "__reduce__",
+            "__reduce_ex__",
+        }
+        bases = (it for it in cls.__mro__ if it.__module__ not in ("abc", "typing"))
+        return cls is not object and all(
+            it is object or special.isdisjoint(vars(it)) for it in bases
+        )
+
+    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
+        if package_of(type(item)) in (spot.packages or ()) and self.takes_class(type(item)):
+            return super().save(saver, item, spot)
+        saver.refuse(
+            spot,
+            f"its {type(item).__qualname__} cannot be stored; override the optimizer's "
+            "`state_dict` and `load_state_dict` to leave it out, or to convert it to plain values",
+        )
 
 
 class EnumMember(Labelled):

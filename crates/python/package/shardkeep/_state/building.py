@@ -7,7 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from .._errors import MismatchError
-from .labels import Label, Unbuilt, find_class, name_of
+from .labels import HELPER, Label, Unbuilt, find_class, name_of, package_of
 from .paths import name
 from .registry import handler_of, handler_of_kind
 from .spot import Spot
@@ -23,7 +23,7 @@ class Builder:
         self, notes: list[str], *, finds_classes: bool = True, strict: bool = True
     ) -> None:
         self._notes, self._finds_classes, self._strict = notes, finds_classes, strict
-        self._classes: dict[tuple[str, str], type | None] = {}
+        self._classes: dict[tuple[str, str, Any], type | None] = {}
 
     def fit(self, old: Any, new: Any, spot: Spot, *, in_place: bool = False) -> Any:
         """`new`, built after the pattern of `old`. With `in_place`, a mutable `old` is changed."""
@@ -45,7 +45,7 @@ class Builder:
             return contents
         if handler and handler.names_classes:
             is_known = old is not None and (not spot.is_inner or name_of(type(old)) == label.name)
-            cls = None if is_known else self._find(label, handler)
+            cls = None if is_known else self._find(label, handler, spot)
             cls = cls or (None if old is None else type(old))
         if handler and (cls or not handler.names_classes):
             like = old if cls in (None, type(old)) else None
@@ -60,9 +60,13 @@ class Builder:
             self._notes.append(note)
         return contents
 
-    def _find(self, label: Label, handler: Any) -> type | None:
-        if (key := (label.kind, label.name)) not in self._classes:
-            self._classes[key] = find_class(label.name, handler.takes_class)
+    def _find(self, label: Label, handler: Any, spot: Spot) -> type | None:
+        def is_allowed(cls: type) -> bool:
+            is_foreign = label.kind == HELPER and package_of(cls) not in (spot.packages or ())
+            return not is_foreign and bool(handler.takes_class(cls))
+
+        if (key := (label.kind, label.name, spot.packages)) not in self._classes:
+            self._classes[key] = find_class(label.name, is_allowed)
         return self._classes[key]
 
     def _labelled(self, old: Any, new: Unbuilt, spot: Spot, in_place: bool) -> Any:

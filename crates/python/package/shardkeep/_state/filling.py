@@ -10,6 +10,7 @@ from .._ranks.connection import Ranks
 from .allocation import empty
 from .attributes import OBJECT, Attributes
 from .building import Builder
+from .labels import GENERATOR
 from .leaves import ValueLeaf, about
 from .nesting import nest
 from .offers import Offer, Offers
@@ -25,8 +26,6 @@ Loaded = Callable[[], Any]
 # Offers, each with the rest of its path below some place.
 Offered = list[tuple[Path, Offer]]
 NOTHING: Any = object()
-# The kind of label that a random number generator has.
-GENERATOR = "generator"
 
 
 class Turn(enum.IntEnum):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 # The attribute that holds the label of an object whose contents are stored as leaves.
 LABEL = "class"
+# The kinds of label of a random number generator, and of an object in an optimizer's state.
+GENERATOR, HELPER = "generator", "helper"
 
 
 class Label(NamedTuple):
@@ -30,6 +32,10 @@ def name_of(cls: type) -> str:
     # A process that `multiprocessing` spawned has its script under another name.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}:{cls.__qualname__}"
+
+
+def package_of(cls: type) -> str:
+    return name_of(cls).partition(":")[0].partition(".")[0]
 
 
 def find_class(name: str, is_allowed: Callable[[type], bool]) -> type | None:

@@ -4,9 +4,9 @@ from typing import Any
 
 from .._native import Slot
 from .._ranks.connection import Ranks
-from .labels import LABEL, Label
+from .labels import HELPER, LABEL, Label
 from .leaves import Leaf, ValueLeaf
-from .registry import handler_of
+from .registry import handler_of, handler_of_kind
 from .spot import Spot
 from .walk import Walk, check_root
 from .wrappers import GLOBAL_KEY, GlobalRng
@@ -38,7 +38,10 @@ class Saver(Walk):
         self.visit(self._state, Spot())
 
     def visit(self, item: Any, spot: Spot) -> None:
-        handler_of(item).save(self, item, spot)
+        handler = handler_of(item)
+        if spot.packages is not None and handler.needs_pattern(item):
+            handler = handler_of_kind(HELPER)
+        handler.save(self, item, spot)
 
     def value(self, slot: Slot, spot: Spot, *, is_empty: bool = False) -> None:
         self.leaves.value(spot.path, ValueLeaf(slot, spot.is_per_rank, is_empty=is_empty))

@@ -16,8 +16,8 @@ class Spot(NamedTuple):
     owner: Path | None = None
     # The source is known to come from an object of that one's class.
     is_same_class: bool = False
-    # False where a load makes everything anew, as in an optimizer that has never stepped.
-    has_pattern: bool = True
+    # Set in an optimizer's state, which a load makes anew: the packages of the optimizer's classes.
+    packages: frozenset[str] | None = None
     # What is visited here is the contents of a labelled object, and not that object.
     is_unpacked: bool = False
 
@@ -29,11 +29,11 @@ class Spot(NamedTuple):
         if len(self.path) > _MOST_KEYS:
             raise InvalidError(f"{name(self.path[:8])}: it is nested too deeply, or holds itself")
         path = self.path + keys
-        return Spot(path, self.is_per_rank, self.owner, self.is_same_class, self.has_pattern)
+        return Spot(path, self.is_per_rank, self.owner, self.is_same_class, self.packages)
 
     def inner(self, is_same_class: bool = False) -> "Spot":
         """The inside of the object that is here."""
-        return Spot(self.path, self.is_per_rank, self.path, is_same_class, self.has_pattern)
+        return Spot(self.path, self.is_per_rank, self.path, is_same_class, self.packages)
 
     def unpacked(self) -> "Spot":
         return self._replace(is_unpacked=True)

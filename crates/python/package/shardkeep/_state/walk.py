@@ -32,7 +32,7 @@ class Walk:
         self.leaves = Leaves(ranks)
         self.names = Names()
         self.notes: list[str] = []
-        # What the handler of each optimizer has found, by the optimizer's `id`.
+        # By the `id` of each optimizer that was visited: what tells a load how its groups moved.
         self.optimizers: dict[int, Any] = {}
         self._failure: Error | None = None
         self._postponed: list[tuple[Stage, str, int, Callable[[], object]]] = []

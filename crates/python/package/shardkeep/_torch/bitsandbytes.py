@@ -11,8 +11,8 @@ from .module_entries import RESTORERS
 
 
 def _restorer(module: Module, entry: str) -> Any:
-    is_4bit = isinstance(module._parameters.get("weight"), Params4bit)
-    return _restore if is_4bit and entry.startswith("weight.") else None
+    is_scale = entry.startswith("weight.") and isinstance(getattr(module, "weight", 0), Params4bit)
+    return _restore if is_scale else None
 
 
 def _restore(module: Any, entries: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ Settings = dict[str, Any]
 class Regrouping(NamedTuple):
     """How an optimizer's groups relate to those that were saved."""
 
-    # For each group, the positions of the saved groups that it comes from, as far as they are known.
+    # For each group, the positions of the saved groups that it comes from, where known.
     sources: list[set[int]]
     saved_count: int | None = None
     # Whether this very rank saved its parameters.
@@ -75,7 +75,6 @@ class Hyperparameters:
                 _, saved = self.saved_form(alias.key)
                 if None not in (saved, own := parameter.shape(alias)) and saved != own:
                     raise MismatchError(f"{alias.key} was saved as {saved}, but is {own} here")
-        self._filling.optimizers[id(self._contents.optimizer)] = self._regrouping()
 
     def saved_form(self, key: Key) -> Any:
         """The position of a parameter's saved group, and its shape. Either may be `None`."""
@@ -117,7 +116,8 @@ class Hyperparameters:
             return dict(zip(own, sorted(saved.items()), strict=True))
         return {number: (number, saved[number]) if number in saved else None for number in own}
 
-    def _regrouping(self) -> Regrouping:
+    def regrouping(self) -> Regrouping:
+        """Call it once the values have been read."""
         sources: list[set[int]] = [set() for _ in self._contents.groups]
         listed, is_own = self._listed_groups(), True
         by_key = {key: number for number, group in enumerate(listed) for key in group["params"]}

@@ -96,7 +96,8 @@ class Entries:
             return module._buffers[rest], True
         if self.is_fsdp1 and rest != EXTRA_STATE:
             return entry.value, False
-        return module._parameters.get(rest), False
+        # A scripted module's parameters are in no real dict.
+        return module._parameters[rest] if rest in module._parameters else None, False  # noqa: SIM401
 
     def is_extra_state(self, entry: Entry) -> bool:
         name, rest = self.split(entry.name)

@@ -230,7 +230,7 @@ class _Loading:
         state._metadata = OrderedDict(copy.deepcopy(self._metadata))
         # An override may not return what torch's method found.
         found: list[Any] = []
-        with root.register_load_state_dict_post_hook(lambda _, keys: found.append(keys)):
+        with Module.register_load_state_dict_post_hook(root, lambda _, keys: found.append(keys)):
             keywords = accepted(root.load_state_dict, strict=False)
             result = hand_over(self._filling, self._spot, root.load_state_dict, state, **keywords)
         result = result if hasattr(result, "missing_keys") else found[-1] if found else None

@@ -31,7 +31,7 @@ from .tensors import order_of
 
 def save_optimizer(saver: Saver, contents: Contents, spot: Spot) -> None:
     parameters, inner = contents.parameters(saver, spot), spot.inner()
-    anew = inner._replace(has_pattern=False)
+    anew = contents.anew(inner)
     entries = (
         it
         for state in contents.state.values()

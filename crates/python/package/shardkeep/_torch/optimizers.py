@@ -15,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors import InvalidError
+from .._state.labels import package_of
 from .._state.names import Alias
 from .._state.offers import Offer, Offers
 from .._state.paths import Path, key_name, name
@@ -85,6 +86,15 @@ class Contents:
             key: it for key, it in packed.items() if key not in ("state", "param_groups")
         }
         return packed["state"]
+
+    def anew(self, spot: Spot) -> Spot:
+        """A place in its state or its groups, whose contents a load makes anew."""
+        packages = {package_of(it) for it in type(self.keeper).__mro__} - {
+            "builtins",
+            "torch",
+            "abc",
+        }
+        return spot._replace(packages=frozenset(packages))
 
     def converts(self) -> bool:
         """Whether its `state_dict` has any of its state in another dtype than it keeps."""

@@ -34,7 +34,8 @@ class Scheduler(Stateful):
 
         def state(are_tensors_loaded: bool = True) -> Any:
             count = len(item.optimizer.param_groups)
-            groups = filling.optimizers.get(id(item.optimizer)) or Regrouping([set()] * count)
+            regrouping = filling.optimizers.get(id(item.optimizer))
+            groups = regrouping() if regrouping else Regrouping([set()] * count)
             if is_per_rank and not groups.is_own:
                 raise MismatchError(
                     "each rank saved a schedule of its own, and the parameters have changed ranks"

@@ -1,0 +1,112 @@
+"""The objects of libraries that real jobs hold beside torch's."""
+
+import dataclasses
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torchao.optim
+import transformers
+from jobs import run, script, torchrun
+from omegaconf import OmegaConf
+from oracle import Job, compare
+from test_other_state import Callback
+from test_zero import ENVIRONMENT
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardkeep as sk
+
+
+@dataclasses.dataclass
+class Schema:
+    rate: float = 0.1
+    layers: list[int] = dataclasses.field(default_factory=list)
+
+
+def test_omegaconf_keeps_its_interpolations_types_and_flags():
+    def configs(n):
+        loose = {"rate": n, "later": "${rate}", "unset": "???", "deep": {f"key{n}": [{"n": n}]}}
+        made = {"loose": OmegaConf.create(loose), "typed": OmegaConf.structured(Schema(n, [n] * n))}
+        OmegaConf.set_readonly(made["loose"], True)
+        return made
+
+    sk.save(configs(2) | {"inner": Callback(**configs(2), late=configs(2)["loose"])}, "ckpt")
+    before, inner = configs(1), Callback(**configs(1), late=None)
+    sk.load(before | {"inner": inner}, "ckpt")
+    for loaded in (before, inner.state):
+        for key, expected in configs(2).items():
+            assert OmegaConf.to_yaml(loaded[key]) == OmegaConf.to_yaml(expected)
+        assert (
+            OmegaConf.is_readonly(loaded["loose"]) and OmegaConf.get_type(loaded["typed"]) is Schema
+        )
+    assert inner.state["late"].later == 2
+
+
+def test_configurations_of_transformers_and_peft():
+    def configs(n):
+        return {
+            "model": transformers.LlamaConfig(num_hidden_layers=n),
+            "adapter": peft.LoraConfig(r=n, target_modules=[f"layer{n}"], task_type="CAUSAL_LM"),
+            "arguments": transformers.TrainingArguments(seed=n, optim=["sgd", "adafactor"][n - 1]),
+            "progress": transformers.TrainerState(global_step=n, log_history=[{"loss": 1}] * n),
+        }
+
+    sk.save(configs(2), "ckpt")
+    sk.load(loaded := configs(1), "ckpt")
+    assert loaded == configs(2)
+
+
+def test_low_bit_state_under_fsdp2_resumes_in_its_layout_and_in_no_other():
+    def make():
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        fully_shard(model := nn.Linear(256, 96), mesh=mesh)
+        optimizer = torchao.optim.AdamW8bit(model.parameters())
+
+        def step(_):
+            optimizer.zero_grad()
+            model(torch.randn(2, 256)).square().sum().backward()
+            with torch.compiler.set_stance("force_eager"):
+                optimizer.step()
+            return [it.to_local() for it in model.parameters()]
+
+        return Job({"model": model, "optim": optimizer}, step)
+
+    def elsewhere():
+        with pytest.raises(sk.MismatchError, match="per-rank, so it cannot load on 3 ranks"):
+            sk.load(make().state, "ckpt")
+
+    assert run(2, compare, make) == ["exact"] * 2
+    run(3, elsewhere)
+
+
+def test_deepspeeds_objects_are_refused_unless_they_are_whole():
+    code = """
+        import os, deepspeed, pytest, torch, shardkeep as sk
+        torch.distributed.init_process_group("gloo")
+
+        def engine(stage):
+            model = torch.nn.Linear(4, 4)
+            config = {"train_batch_size": 1, "zero_optimization": {"stage": stage}}
+            optimizer = torch.optim.Adam(model.parameters())
+            return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+        sk.save({"model": torch.nn.Linear(4, 4)}, "plain")
+        for stage in range(4):
+            it = engine(stage)
+            whole = {"model": it, "optim": it.optimizer}
+            if stage == 0:
+                sk.save(whole, "whole"), sk.load(whole, "whole")
+            saves = [{"model": it}, *[whole, {"optim": it.optimizer}] * (stage > 0)]
+            for state in saves + [{"model": it.module}, list(it.parameters())] * (stage == 3):
+                with pytest.raises(sk.InvalidError, match="save_checkpoint"):
+                    sk.save(state, "ckpt")
+            for state in [{"model": it}] + [{"model": it.module}] * (stage > 0):
+                with pytest.raises(sk.InvalidError, match="DeepSpeed"):
+                    sk.load(state, "plain")
+        assert not os.path.exists("ckpt")
+        os._exit(0)
+    """
+    torchrun(1, script(code), env=ENVIRONMENT)

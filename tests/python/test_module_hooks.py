@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from jobs import assert_same, run
 from oracle import Job, compare
+from setups import fully_shard
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
 
 import shardkeep as sk

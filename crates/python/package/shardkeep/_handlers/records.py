@@ -133,7 +133,7 @@ class EnumMember(Labelled):
         return Value().load(filling, item, spot)
 
     def can_hold(self, item: Any, contents: Any) -> bool:
-        stored = map(self.unpack, type(item))
+        stored = map(self.unpack, type(item).__members__.values())
         return any(type(it) is type(contents) and it == contents for it in stored)
 
     def pack(self, cls: Any, label: Label, contents: Any, like: Any) -> Any:

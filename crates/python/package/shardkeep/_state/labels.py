@@ -56,7 +56,8 @@ def _all_classes() -> Iterator[type]:
     seen: set[int] = set()
     pending: list[type] = [object]
     while pending:
-        for cls in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for cls in subclasses:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 pending.append(cls)

@@ -30,7 +30,7 @@ def is_key(key: Any) -> bool:
 
 def key_for(key: Any) -> Key:
     """A map's key as a path's. One that is neither text nor an integer goes by its `repr`."""
-    return key if is_key(key) else repr(key)  # type: ignore[no-any-return]
+    return key if is_key(key) else repr(key)
 
 
 def keys_of(container: Any) -> dict[Key, Any]:

@@ -44,7 +44,8 @@ class Entries:
         while (child := wrapped_child(root)) and child != FSDP1_CHILD:
             root = root._modules[child]
         self.root = root
-        found = [(*it, wrapped_child(it[1])) for it in root.named_modules(remove_duplicate=False)]
+        named = root.named_modules(remove_duplicate=False)
+        found = [(prefix, it, wrapped_child(it)) for prefix, it in named]
         self._is_wrapped = any(child for _, _, child in found)
         # Each module's prefix in the root, its name, and itself.
         self.submodules = [(prefix, self.name_of(prefix), it) for prefix, it, _ in found]

@@ -161,7 +161,7 @@ class _Loading:
             form = self._form(entry, offer, offer.shape if is_lazy else tuple(value.shape))
         if (key := (memory_identity(value), form)) not in self._staged:
             self._staged[key] = (
-                empty(*form, "torch", device=value.device)
+                empty(form[0], form[1], "torch", device=value.device)
                 if form
                 else torch.empty_like(value.detach())
             )
@@ -259,7 +259,8 @@ class _Loading:
         orphans = [entries[it] for it in names if it in entries and entries[it].key in loaded]
         again = self._entries.state_dict() if orphans else {}
         for entry in orphans:
-            saved, now = loaded[entry.key], again.get(entry.key)
+            saved = loaded[entry.key]
+            now: Any = again.get(entry.key)
             if is_same_memory(entry.value, now) and _is_alike(saved, now):
                 if now is not saved:
                     now.detach().copy_(saved)

@@ -14,7 +14,8 @@ import numpy as np
 def aligned(size: int) -> memoryview:
     """Whole pages of noise, which no layer below can skip or compress."""
     pages = mmap.mmap(-1, -(-size // 4096) * 4096, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
     np.random.default_rng(0).random(out=np.frombuffer(pages))
     return memoryview(pages)
 

@@ -1,6 +1,8 @@
 """Saves and loads."""
 
 import re
+import shutil
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -45,7 +47,7 @@ def time_loads(
     after: Callable[[], object] = lambda: None,
 ) -> None:
     """Each contender's checkpoint is in a folder of its name."""
-    needed = _sum(shards.bytes)
+    needed, least_share = _sum(shards.bytes), 1.0
     for name, peer in bench.turns(contenders):
         folder = bench.setup.disk / name
         shards.clear()
@@ -62,9 +64,21 @@ def time_loads(
             )
         if prepare is limits.evict and peer.fills_shards:
             size = sum(it.stat().st_size for it in limits.files(folder))
-            if fetched < 0.9 * size:
-                raise SystemExit(f"{folder} stays in memory, so no load from it is cold")
+            least_share = min(least_share, fetched / size)
             bench.record(f"{job}: bytes from storage per byte stored", name, fetched / size)
+    if least_share < 0.9:
+        # Under another name, the times are kept and count towards no target.
+        bench.samples[f"{job}, perhaps cached"] = bench.samples.pop(job)
+        del bench.samples[f"{job}: bytes from storage per byte stored"]
+        _note(
+            bench,
+            f"{job}: the kernel counted reads of only {least_share:.0%} of the bytes; "
+            "either the folder stays in memory, or it counts none, as under gVisor",
+        )
+
+
+def _note(bench: Bench, text: str) -> None:
+    bench.once(lambda: print(f"note: {text}", file=sys.stderr, flush=True))
 
 
 def _sum(number: int) -> int:
@@ -74,7 +88,12 @@ def _sum(number: int) -> int:
 
 
 def _bytes_from_storage() -> int:
-    return int(re.findall(r"\nread_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
+    """0 if the kernel does not say."""
+    try:
+        counters = Path("/proc/self/io").read_text()
+    except OSError:
+        return 0
+    return sum(map(int, re.findall(r"^read_bytes: (\d+)", counters, re.MULTILINE)))
 
 
 def loaders(shards: Shards) -> dict[str, Peer]:
@@ -95,6 +114,10 @@ def saves(setup: Setup) -> Samples:
         )
         contenders |= peers.Orbax(bench).peers
         for store, folder in (("tmpfs", setup.tmpfs), ("disk", setup.disk)):
+            # A container's /dev/shm is often 64 MB.
+            if _sum(shutil.disk_usage(folder).free < 1.1 * stored * setup.ranks):
+                _note(bench, f"save to {store}: not timed, since {folder} has too little room")
+                continue
             time_saves(
                 bench, f"save to {store}", contenders, shards, partial(gpt2, setup), folder / "save"
             )

@@ -9,6 +9,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("jobs", "setups")
 pytest_plugins = ["buckets"]
+# test_gpu_check.py runs it from a bundle. It is still collected if it is named.
+collect_ignore = ["test_gpu.py"]
 
 
 @pytest.fixture(autouse=True)

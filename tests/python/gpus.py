@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 IS_REAL = "REAL_GPUS" in os.environ
 COUNT = int(os.environ.get("REAL_GPUS", 8))
-_STAND_IN = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/deps/libstand_in.so"
+BUILT = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
+STAND_IN = os.environ.get("STAND_IN_LIBRARY", str(BUILT / "deps/libstand_in.so"))
 _driver, _stream = None, ctypes.c_size_t()
 
 
@@ -93,8 +94,8 @@ def _call(function, *arguments):
 
 def _start_stand_in(gpu):
     global _driver
-    _driver, context = ctypes.CDLL(str(_STAND_IN)), ctypes.c_size_t()
-    os.environ["SHARDKEEP_NCCL_LIBRARY"] = str(_STAND_IN)
+    _driver, context = ctypes.CDLL(STAND_IN), ctypes.c_size_t()
+    os.environ["SHARDKEEP_NCCL_LIBRARY"] = STAND_IN
     _call("cuInit", 0)
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
     _call("cuCtxSetCurrent", context)

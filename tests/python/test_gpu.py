@@ -53,6 +53,26 @@ def test_cuda_tensors_mix_with_the_hosts_and_load_in_place():
     on_gpus(1, job)
 
 
+def test_tensors_that_span_the_allocators_pages_are_saved_and_loaded():
+    """Expandable segments map pages of 20 MiB one by one. `gpu-check` chooses the allocator."""
+
+    def job():
+        chosen = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        assert torch.cuda.get_allocator_backend() == (
+            "cudaMallocAsync" if "cudaMallocAsync" in chosen else "native"
+        )
+        whole = torch.randn(3000, 4000)
+        sk.async_save({"gaps": to_gpu(whole[:, 1:]), "dense": to_gpu(whole)}, "ckpt").wait()
+        state = {"gaps": to_gpu(torch.zeros(3000, 4000)[:, 1:]), "dense": to_gpu(whole * 0)}
+        if gpus.IS_REAL and "expandable_segments:True" in chosen:
+            assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+        sk.load(state, "ckpt")
+        assert torch.equal(to_host(state["gaps"]), whole[:, 1:])
+        assert torch.equal(to_host(state["dense"]), whole)
+
+    on_gpus(1, job)
+
+
 def test_dtensors_load_on_another_world_size_and_layout():
     wholes = {"big": numbered(301, 700), "tiny": numbered(2, 2), "same": numbered(600, 300)}
 
@@ -178,12 +198,23 @@ def test_a_failed_start_of_nccl_is_noted_and_not_repeated():
     on_gpus(2, job)
 
 
+@pytest.mark.two_gpus
+def test_nccl_that_is_forced_to_block_is_not_used(monkeypatch):
+    def job():
+        with pytest.raises(sk.DeviceError, match="NCCL_COMM_BLOCKING=1"):
+            exchange(nccl=True)
+        return exchange()
+
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    for (note,) in on_gpus(2, job):
+        assert "through the host" in note and "NCCL_COMM_BLOCKING=1" in note
+
+
 def test_an_fsdp2_job_overlaps_its_saves_and_resumes_to_the_same_bits():
     """The job as it is really run, beside torch's own NCCL. With no real GPU it runs on the CPU."""
     device = "cuda" if gpus.IS_REAL else "cpu"
 
     def job(run, last):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         if gpus.IS_REAL:
             torch.cuda.set_device(dist.get_rank())
         group = dist.new_group(backend="nccl" if gpus.IS_REAL else "gloo")

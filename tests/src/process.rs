@@ -34,7 +34,13 @@ pub fn mpirun(ranks: usize, program: &str) -> Command {
 pub fn with_stand_in(command: &mut Command) -> &mut Command {
     let library = std::env::current_exe().unwrap().with_file_name("libstand_in.so");
     assert!(library.exists(), "{} has not been built", library.display());
-    command.envs(
+    // cudarc asks for this name first, and must not find a real driver under it.
+    let folder = library.with_file_name("stand-in");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::os::unix::fs::symlink("../libstand_in.so", folder.join("libcuda.so")).ok();
+    let others = std::env::var_os("LD_LIBRARY_PATH");
+    let folders = [folder].into_iter().chain(others.iter().flat_map(std::env::split_paths));
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap()).envs(
         ["STAND_IN_LIBRARY", "SHARDKEEP_NCCL_LIBRARY", "LD_PRELOAD"].map(|name| (name, &library)),
     )
 }

@@ -50,7 +50,7 @@ pub trait Device: Sync {
     /// The bytes must stay mapped until then.
     unsafe fn pin(&'static self, start: *mut u8, len: usize) -> Result<Box<dyn Send>>;
 
-    /// Fails if this process has no library to make a fabric with.
+    /// Fails if this process cannot make a fabric that keeps a deadline.
     fn check_fabric(&self) -> Result<()>;
 
     /// What all ranks need to `join`. One rank makes it.

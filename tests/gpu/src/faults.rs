@@ -122,6 +122,31 @@ pub fn a_missing_nccl_is_an_error(comm: Communicator) {
     rows_to_columns(&Options::new(), &comm, SHAPE).unwrap();
 }
 
+pub fn nccl_that_is_forced_to_block_is_not_started(comm: Communicator) {
+    let rank = comm.rank();
+    // SAFETY: no other thread reads the environment between calls.
+    let set_on_rank_1 =
+        |name, value| (rank == 1).then(|| unsafe { std::env::set_var(name, value) });
+    let refused = |origin| {
+        let error = comm.start_nccl(rank).unwrap_err();
+        assert_eq!((error.kind(), get("device_bytes")), (ErrorKind::Device, 0));
+        assert_says(error, &["rank 1: NCCL_COMM_BLOCKING=1 in", origin]);
+        rows_to_columns(&hasty(), &comm, SHAPE).unwrap();
+    };
+    if rank == 1 {
+        std::fs::write("nccl.conf", "#NCCL_COMM_BLOCKING=0\nNCCL_COMM_BLOCKING=1\n").unwrap();
+    }
+    set_on_rank_1("NCCL_CONF_FILE", "nccl.conf");
+    refused("nccl.conf");
+    for one in ["1", " 01", "0x1", "1 # as NCCL reads it"] {
+        set_on_rank_1("NCCL_COMM_BLOCKING", one);
+        refused("the environment");
+    }
+    assert_eq!(get("calls:ncclCommInitRankConfig"), 0);
+    set_on_rank_1("NCCL_COMM_BLOCKING", "0");
+    comm.start_nccl(rank).unwrap();
+}
+
 pub fn nccl_waits_for_the_jobs_own_collectives(comm: Communicator) {
     let (rank, mut own) = (comm.rank(), fabric(&comm));
     let job = Job::new(rank);

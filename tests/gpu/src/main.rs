@@ -55,6 +55,7 @@ const STAND_IN_ONLY: &[Case] = cases!(true:
     faults::strided_boxes_take_few_calls_and_buffers_are_reused (1, 1),
     faults::a_missing_gpu_is_an_error (1, 1),
     faults::a_missing_nccl_is_an_error (1, 1),
+    faults::nccl_that_is_forced_to_block_is_not_started (3, 3),
     faults::nccl_waits_for_the_jobs_own_collectives (3, 3),
     faults::an_asynchronous_error_aborts_every_rank (3, 3),
     faults::a_failed_send_aborts_every_rank (3, 3),

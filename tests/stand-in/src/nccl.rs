@@ -128,7 +128,12 @@ pub unsafe extern "C" fn ncclCommInitRankConfig(
                 && config.version >= 21400,
             "the settings are not initialised"
         );
-        require!(config.blocking == 0, "a blocking communicator cannot keep a deadline");
+        // As in NCCL, the variable overrides the program's choice.
+        let is_forced = std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|it| it == "1");
+        require!(
+            config.blocking == 0 && !is_forced,
+            "a blocking communicator cannot keep a deadline"
+        );
         require!((0..size).contains(&rank), "there is no rank {rank} of {size}");
         let folder = PathBuf::from(CStr::from_bytes_until_nul(&id.0).unwrap().to_str().unwrap());
         let (rank, size, gpu) = (rank as usize, size as usize, current());

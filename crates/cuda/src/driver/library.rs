@@ -1,14 +1,24 @@
 //! Loading the driver, and calling it.
 //!
-//! The library and the signatures are cudarc's. Its wrappers are not called, because they panic at a
-//! missing symbol, and return an enum that lacks the codes of newer drivers.
+//! The signatures are cudarc's. Its wrappers are not called, because they panic at a missing symbol,
+//! and return an enum that lacks the codes of newer drivers. Its loader is not used, because it tries
+//! `libcuda.so` first, which may be the toolkit's stub for linking.
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
+use libloading::Library;
 
 use crate::{CudaError, Result};
+
+/// The driver, under the name by which CUDA's runtime, and so torch, loads it.
+fn driver() -> Option<&'static Library> {
+    static LOADED: OnceLock<Option<Library>> = OnceLock::new();
+    // SAFETY: what has these names is taken to be NVIDIA's library.
+    let load = |name| unsafe { Library::new(name) }.ok();
+    LOADED.get_or_init(|| ["libcuda.so.1", "libcuda.so"].into_iter().find_map(load)).as_ref()
+}
 
 /// A function of cudarc's, and how the driver exports it.
 pub(crate) trait Signature: Sized {
@@ -19,8 +29,7 @@ pub(crate) trait Signature: Sized {
     unsafe fn find(self, name: &str, address: &OnceLock<Option<usize>>) -> Result<Self::Exported> {
         // SAFETY: the caller's promise. What is exported is a function pointer.
         unsafe {
-            let address =
-                address.get_or_init(|| sys::culib().get::<usize>(name).ok().map(|it| *it));
+            let address = address.get_or_init(|| driver()?.get::<usize>(name).ok().map(|it| *it));
             let lacking = || CudaError(format!("the NVIDIA driver is too old: it lacks {name}"));
             address.as_ref().map(|it| std::mem::transmute_copy(it)).ok_or_else(lacking)
         }
@@ -70,9 +79,9 @@ pub(crate) use {call, code, query};
 /// Starts the driver, which makes no context. Returns the number of GPUs.
 pub fn gpu_count() -> Result<usize> {
     static GPUS: OnceLock<Result<usize>> = OnceLock::new();
-    // SAFETY: this loads NVIDIA's library, and the output is a local.
+    // SAFETY: the driver is present, and the output is a local.
     let start = || unsafe {
-        if !sys::is_culib_present() {
+        if driver().is_none() {
             return Err(CudaError(
                 "there is no NVIDIA driver: libcuda.so.1 cannot be loaded".into(),
             ));
@@ -93,11 +102,10 @@ pub(crate) fn check(code: u32, function: &str) -> Result<()> {
     let mut name = std::ptr::null();
     // SAFETY: the driver gives a static string, or null for a code that it does not know.
     let name = unsafe {
-        let lookup = sys::culib()
-            .get::<unsafe extern "C" fn(u32, *mut *const std::ffi::c_char) -> u32>(
-                "cuGetErrorName",
-            );
-        lookup.map(|lookup| lookup(code, &mut name)).ok();
+        type Lookup = unsafe extern "C" fn(u32, *mut *const std::ffi::c_char) -> u32;
+        if let Some(lookup) = driver().and_then(|it| it.get::<Lookup>("cuGetErrorName").ok()) {
+            lookup(code, &mut name);
+        }
         if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
     };
     Err(CudaError(format!("{function} failed with {} ({code})", name.to_string_lossy())))

@@ -178,7 +178,7 @@ impl Device for Gpu {
     }
 
     fn check_fabric(&self) -> Result<()> {
-        nccl::library().map(drop)
+        nccl::library().and_then(|_| nccl::check_nonblocking())
     }
 
     fn new_fabric(&'static self) -> Result<Vec<u8>> {

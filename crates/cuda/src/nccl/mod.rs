@@ -6,6 +6,7 @@
 
 mod comm;
 mod library;
+mod settings;
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use cudarc::nccl::sys::ncclUniqueId;
 use comm::Comm;
 use library::Library;
 pub(crate) use library::library;
+pub(crate) use settings::check_nonblocking;
 
 use crate::{CudaError, Device, EXCHANGE_BYTES, Fabric, Gpu, Pending, Result, Transfer};
 

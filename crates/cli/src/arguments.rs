@@ -89,6 +89,22 @@ pub(crate) enum Command {
     },
 }
 
+impl Command {
+    pub(crate) fn paths(&mut self) -> Vec<&mut PathBuf> {
+        match self {
+            Self::Import(Rewrite { src, dst, rules, .. })
+            | Self::Reshard(Rewrite { src, dst, rules, .. }) => {
+                [src, dst].into_iter().chain(rules).collect()
+            }
+            Self::Export(Export { src, dst, .. }) => vec![src, dst],
+            Self::Diff { a, b, .. } => vec![a, b],
+            Self::Inspect(Inspect { path, .. }) | Self::Verify { path, .. } => vec![path],
+            Self::Ls { run, .. } | Self::Prune(Prune { run, .. }) => vec![run],
+            Self::Completions { .. } => Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 #[command(group(ArgGroup::new("keep").required(true).multiple(true)))]
 pub(crate) struct Prune {

@@ -20,7 +20,7 @@ use std::io::{ErrorKind::BrokenPipe, Write};
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use shardkeep::internal::Team;
+use shardkeep::internal::{Team, expand_home};
 use shardkeep::{Communicator, Error, ErrorKind, Options, Result};
 
 use arguments::{Arguments, Command};
@@ -31,7 +31,7 @@ const FAILURE: u8 = 2;
 
 /// Runs a command line, whose first word is the program's name. Returns the exit status.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
-    let arguments = match Arguments::try_parse_from(words) {
+    let mut arguments = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments,
         Err(error) => {
             error.print().ok();
@@ -43,7 +43,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => return fail(&error),
     };
     signals::listen();
-    let status = match execute(&comm, &arguments) {
+    let status = match execute(&comm, &mut arguments) {
         Ok(output) if comm.rank() == 0 => print(&output),
         Ok(output) => output.status,
         Err(_) if signals::is_caught() => FAILURE,
@@ -69,7 +69,7 @@ fn connect(alone: bool) -> Result<Communicator> {
     }
 }
 
-fn execute(comm: &Communicator, arguments: &Arguments) -> Result<Output> {
+fn execute(comm: &Communicator, arguments: &mut Arguments) -> Result<Output> {
     let progress = Progress::new(comm);
     let mut options =
         progress.watch(Options::new().memory(arguments.memory as usize).timeout(arguments.timeout));
@@ -77,6 +77,10 @@ fn execute(comm: &Communicator, arguments: &Arguments) -> Result<Output> {
         options = options.compression(rewrite.compression.into()).verify(rewrite.verify);
     }
     let team = &mut Team::open(comm, &options, &format!("{:?}", arguments.command))?;
+    // A shell leaves `~` alone in quotes, in a variable and after `--rules=`.
+    for path in arguments.command.paths() {
+        *path = expand_home(team, path)?;
+    }
     match &arguments.command {
         Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(team, rewrite),
         Command::Export(export) => convert::export(team, export),

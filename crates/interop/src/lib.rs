@@ -22,7 +22,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
 
-use shardkeep::internal::{Checkpoint, MANIFEST, Source, Team, checkpoints_in};
+use shardkeep::internal::{Checkpoint, MANIFEST, Source, Team, checkpoints_in, is_desktop_file};
 use shardkeep::{Error, Result};
 use shardkeep_store::Store;
 
@@ -109,9 +109,16 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|_| path.ends_with(MANIFEST)).unwrap_or(path)
 }
 
+/// The names in a folder, without those that a file manager left. macOS gives each file that it
+/// copies a companion, whose name is the file's after "._".
+fn list(store: &dyn Store, folder: &Path) -> std::io::Result<Vec<String>> {
+    let is_companion = |name: &str| is_desktop_file(name) && export::partial_of(name).is_none();
+    Ok(store.list(folder)?.into_iter().filter(|name| !is_companion(name)).collect())
+}
+
 /// Refuses a destination that holds anything but the leftovers of a killed export.
 fn check_vacant(store: &dyn Store, path: &Path) -> Result<()> {
-    let is_vacant = match store.list(path) {
+    let is_vacant = match list(store, path) {
         Ok(names) => names.iter().all(|name| export::partial_of(name).is_some()),
         Err(error) if error.kind() == IoKind::NotFound => true,
         Err(error) if error.kind() == IoKind::NotADirectory => store.open(path).is_err(),

@@ -116,7 +116,9 @@ pub(crate) fn attributes<'py>(
 pub(crate) fn describe(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyList>> {
     let catalog = call::run(py, || {
         let (comm, options) = (Communicator::solo(), shardkeep::Options::new());
-        Ok(Checkpoint::open(&mut Team::open(&comm, &options, "a look")?, &path)?.manifest.catalog)
+        let team = &mut Team::open(&comm, &options, "a look")?;
+        let path = shardkeep::internal::expand_home(team, &path)?;
+        Ok(Checkpoint::open(team, &path)?.manifest.catalog)
     })?;
     offers(py, &catalog, &catalog.leaves, 0, 1)
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, expand_home};
 use crate::engine::{Reader, Source};
 use crate::restore::{Origin, restore};
 use crate::team::Team;
@@ -19,7 +19,8 @@ impl Options {
         let path = path.as_ref();
         comm.background.settle(self)?;
         let mut team = Team::open(comm, self, &format!("a load of {}", path.display()))?;
-        let report = load(&mut team, state, path)?;
+        let path = expand_home(&mut team, path)?;
+        let report = load(&mut team, state, &path)?;
         team.close("loaded", report)
     }
 
@@ -27,7 +28,8 @@ impl Options {
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Tree> {
         let comm = Communicator::solo();
         let mut team = Team::open(&comm, self, "a read")?;
-        let checkpoint = Checkpoint::open(&mut team, path.as_ref())?;
+        let path = expand_home(&mut team, path.as_ref())?;
+        let checkpoint = Checkpoint::open(&mut team, &path)?;
         checkpoint.notes.iter().for_each(|note| tracing::warn!(target: "shardkeep", "{note}"));
         let reader = Reader::new(&checkpoint, &team);
         let mut tree = Tree::fetch(&mut team, checkpoint.catalog(), &Origin::Files(&reader), true)?;

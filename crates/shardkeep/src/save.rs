@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::agree::agree;
-use crate::checkpoint::{Lineage, publish};
+use crate::checkpoint::{GivenPath, Lineage, expand_home, publish};
 use crate::error::{ensure, shown};
 use crate::options::Choice;
 use crate::state::Local;
@@ -21,7 +21,8 @@ impl Options {
         let (path, local) = (path.as_ref(), state.local(comm.rank(), comm.size(), self.timeout));
         comm.background.settle(self)?;
         let mut team = Team::open(comm, self, &describe(path))?;
-        let report = save(&mut team, &local, path, Lineage::Latest)?;
+        let path = expand_home(&mut team, path)?;
+        let report = save(&mut team, &local, &path, Lineage::Latest)?;
         team.close("saved", report)
     }
 
@@ -32,13 +33,14 @@ impl Options {
         state: &State<'_>,
         path: impl AsRef<Path>,
     ) -> Result<PendingSave> {
-        let (call, path) = (describe(path.as_ref()), anchored(path.as_ref()));
+        let (call, path) = (describe(path.as_ref()), GivenPath::new(path.as_ref()).map(anchored));
         comm.background.start(
             self,
             state,
             call,
             false,
             move |team: &mut Team<'_>, local: &Result<Local<'_>>| {
+                let path = path.resolve(team)?;
                 save(team, local, &path, Lineage::Latest)
             },
         )

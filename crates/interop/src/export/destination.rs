@@ -31,7 +31,7 @@ impl Destination<'_> {
     /// Removes an earlier export's index, so that it never names a mix of two exports. Returns the
     /// files to remove afterwards: that export's others, and those that pass `is_stale`.
     pub(super) fn make_way(&self, is_stale: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-        let listed = if_there(self.store.list(self.folder));
+        let listed = if_there(crate::list(self.store, self.folder));
         let mut names =
             listed.map_err(|error| Error::io("list", self.folder, error))?.unwrap_or_default();
         let (index, suffix, replaced) = match self.folder_format {

@@ -42,7 +42,9 @@ pub(super) fn stage(team: &mut Team<'_>, source: &dyn Source, to: &Destination<'
 /// For one of our temporary names, the file that it was to become and its export's nonce.
 pub(crate) fn partial_of(name: &str) -> Option<(&str, u32)> {
     let (of, nonce) = name.strip_prefix('.')?.strip_suffix(".partial")?.rsplit_once('.')?;
-    Some((of, u32::from_str_radix(nonce, 16).ok()?)).filter(|_| nonce.len() == 8)
+    // A temporary name starts with a dot, so macOS's companion of one starts with "._.".
+    let is_ours = nonce.len() == 8 && !name.starts_with("._.");
+    Some((of, u32::from_str_radix(nonce, 16).ok()?)).filter(|_| is_ours)
 }
 
 impl Staging<'_> {

@@ -43,7 +43,7 @@ pub(crate) struct Found {
 impl Format {
     pub(crate) fn listed(self, store: &dyn Store, path: &Path) -> Result<Found> {
         let list = |folder: &Path| {
-            if_there(store.list(folder)).map_err(|error| Error::io("list", folder, error))
+            if_there(crate::list(store, folder)).map_err(|error| Error::io("list", folder, error))
         };
         let own = match &self {
             Self::File(_) => Vec::new(),
@@ -84,7 +84,7 @@ impl Found {
 
 /// `None` if `path` is to be taken for one of our checkpoints.
 pub(crate) fn find(store: &dyn Store, path: &Path) -> Result<Option<Format>> {
-    match store.list(path) {
+    match crate::list(store, path) {
         Ok(names) => match checkpoints_in(store, path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 match in_folder(store, path, &names)? {
@@ -160,7 +160,6 @@ fn in_folder(store: &dyn Store, folder: &Path, names: &[String]) -> Result<Optio
         &|name| TORCH_ENDINGS.iter().any(|end| name.ends_with(end)),
     ];
     for is_of_kind in kinds {
-        // macOS leaves a file that starts with "._" beside each one that it copies.
         let found = BTreeSet::from_iter(
             names.iter().filter(|name| !name.starts_with('.') && is_of_kind(name)),
         );
@@ -195,7 +194,9 @@ fn nearby(store: &dyn Store, folder: &Path) -> Option<String> {
     let (mut level, mut found) = (vec![folder.to_owned()], BTreeSet::new());
     for _ in 0..=SEARCHED_DEPTH {
         let mut below = Vec::<PathBuf>::new();
-        for (path, names) in level.iter().filter_map(|path| Some((path, store.list(path).ok()?))) {
+        for (path, names) in
+            level.iter().filter_map(|path| Some((path, crate::list(store, path).ok()?)))
+        {
             found.extend(
                 (path != folder && holds_one(path, &names)).then(|| path.display().to_string()),
             );
@@ -213,8 +214,7 @@ fn nearby(store: &dyn Store, folder: &Path) -> Option<String> {
         level = below;
     }
     let above = folder_of(folder);
-    store
-        .list(above)
+    crate::list(store, above)
         .ok()
         .filter(|names| holds_one(above, names))
         .map(|_| format!("it may be too low; {} holds one", above.display()))

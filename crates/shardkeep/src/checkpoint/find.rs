@@ -6,11 +6,16 @@ use std::path::{Path, PathBuf};
 use shardkeep_store::Store;
 
 use super::folder::Folder;
-use super::names::{BEST, MANIFEST, is_unsettled};
+use super::names::{BEST, MANIFEST, is_desktop_file, is_unsettled};
 use super::survey::{Condition, Entry, ranked};
 use crate::{Error, ErrorKind, Result};
 
-const FOREIGN: [&str; 4] = [".distcp", ".safetensors", ".pt", ".bin"];
+const FOREIGN: [&str; 6] = [".distcp", ".safetensors", ".pt", ".pth", ".ckpt", ".bin"];
+
+/// Whether a file is named as those of other tools' checkpoints are.
+pub(super) fn is_foreign(name: &str) -> bool {
+    !is_desktop_file(name) && (name == "latest" || FOREIGN.iter().any(|end| name.ends_with(end)))
+}
 
 /// What a path names.
 enum Found {
@@ -95,7 +100,7 @@ pub(crate) fn manifest_of(folder: Folder<'_>) -> Result<Vec<u8>> {
 pub(crate) fn not_found(folder: Folder<'_>) -> Error {
     let why = match folder.store.list(folder.path) {
         Ok(names) if is_unsettled(&names) => "a save or a removal there has not finished".into(),
-        Ok(names) if names.iter().any(|it| it == "latest" || FOREIGN.iter().any(|end| it.ends_with(end))) => {
+        Ok(names) if names.iter().any(|it| is_foreign(it)) => {
             "it holds another tool's files; `shardkeep import` converts them".into()
         }
         Ok(_) => format!("it has no {MANIFEST}, and no step-* folder with one"),

@@ -6,7 +6,7 @@ use std::path::Path;
 use shardkeep_format::{FormatError, MAX_MANIFEST_BYTES, Manifest, SaveId, Summary};
 use shardkeep_store::{Store, in_parallel};
 
-use super::names::{MANIFEST, Marker, data_id, step_of};
+use super::names::{MANIFEST, Marker, data_id, is_desktop_file, step_of};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy)]
@@ -42,9 +42,10 @@ impl<'a> Folder<'a> {
             .map_err(|error| Error::io("create the folder", self.path, error))
     }
 
-    /// A folder that is not there is empty.
+    /// A folder that is not there is empty, and so is one with only a file manager's files.
     pub(crate) fn list(&self) -> Result<Vec<String>> {
-        Ok(if_there(self.store.list(self.path), "list", self.path)?.unwrap_or_default())
+        let names = if_there(self.store.list(self.path), "list", self.path)?.unwrap_or_default();
+        Ok(names.into_iter().filter(|name| !is_desktop_file(name)).collect())
     }
 
     /// Creates a small file. Returns false if it exists.

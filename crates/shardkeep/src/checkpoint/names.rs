@@ -78,6 +78,17 @@ pub(crate) fn has_unexplained_data(names: &[String]) -> bool {
         .any(|id| !claims.contains(&id) && Some(id) > dropped)
 }
 
+/// Whether a file manager, an editor or a file system leaves this name in folders by itself. Such
+/// files do not keep a folder from counting as empty, and are never read or removed.
+pub fn is_desktop_file(name: &str) -> bool {
+    const NAMES: &str = ".DS_Store|.localized|Icon\r|.AppleDouble|.fseventsd|.Spotlight-V100|\
+        .TemporaryItems|.Trashes|Thumbs.db|ehthumbs.db|desktop.ini|$RECYCLE.BIN|\
+        System Volume Information|.directory|.Trash|@eaDir|lost+found|.ipynb_checkpoints|.gitkeep|.keep";
+    const PREFIXES: [&str; 4] = ["._", ".Trash-", ".nfs0", ".fuse_hidden"];
+    NAMES.split('|').any(|known| name.eq_ignore_ascii_case(known))
+        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
 pub(crate) fn step_name(step: u64) -> String {
     format!("step-{step:08}")
 }

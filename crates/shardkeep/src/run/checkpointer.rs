@@ -120,7 +120,7 @@ impl Options {
         Ok(Checkpointer {
             comm: comm.share(),
             options: self.clone(),
-            run: anchored(&name),
+            run: anchored(&crate::checkpoint::expand_home(&mut team, &name)?),
             name,
             schedule,
             retention,

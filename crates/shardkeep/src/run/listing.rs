@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use shardkeep_store::is_absent;
 
 use super::resume::check_is_run;
-use crate::checkpoint::{Condition, Entry, Folder, not_found, ranked};
-use crate::{Error, Options, Result};
+use crate::checkpoint::{Condition, Entry, Folder, expand_home, not_found, ranked};
+use crate::team::Team;
+use crate::{Communicator, Error, Options, Result};
 
 /// One checkpoint of a run. What its manifest would tell is `None` if that cannot be read.
 #[derive(Debug, Clone, PartialEq)]
@@ -36,7 +37,9 @@ pub struct Saved {
 impl Options {
     /// [`ls`](crate::ls) with these settings.
     pub fn ls(&self, run: impl AsRef<Path>) -> Result<Vec<Saved>> {
-        let run = Folder { store: &*self.store, path: run.as_ref() };
+        let comm = Communicator::solo();
+        let path = expand_home(&mut Team::open(&comm, self, "a listing")?, run.as_ref())?;
+        let run = Folder { store: &*self.store, path: &path };
         match run.store.list(run.path) {
             Err(error) if is_absent(&error) => return Err(not_found(run)),
             listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),

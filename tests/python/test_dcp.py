@@ -1,6 +1,10 @@
 """shardkeep as DCP's storage, against DCP's own."""
 
 import copy
+import gc
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,8 @@ from jobs import BIN, assert_same, execute, run
 from setups import SETUPS, build
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shardkeep as sk
 from shardkeep.dcp import StorageReader, StorageWriter
@@ -137,3 +143,159 @@ def test_planners_that_transform_tensors_are_obeyed():
 
     expected = run(3, there_and_back)[0]
     assert_same(sk.read("ckpt")["model"], {name: it * 2 for name, it in expected.items()})
+
+
+@pytest.mark.parametrize("use_collectives", [True, False])
+def test_without_overwrite_a_checkpoint_is_refused_as_in_dcp(use_collectives):
+    def save(writer, path, value, **settings):
+        tuned = writer(path, thread_count=2, sync_files=True, **settings)
+        dcp.save({"x": value}, storage_writer=tuned, use_collectives=use_collectives)
+
+    def job():
+        refusal = dcp.CheckpointException if use_collectives else RuntimeError
+        for writer, path in (dcp.FileSystemWriter, "theirs"), (StorageWriter, "ours"):
+            save(writer, path, 1, overwrite=False)
+            for second in writer, StorageWriter:
+                with pytest.raises(refusal, match="Checkpoint already exists"):
+                    save(second, path, 2, overwrite=False)
+        assert sk.read("ours") == {"x": 1}
+        save(StorageWriter, "ours", 3)
+
+    run(2, job)
+    assert sk.read("ours") == {"x": 3}
+
+
+@pytest.mark.parametrize(
+    "storage", [(dcp.FileSystemWriter, dcp.FileSystemReader), (StorageWriter, StorageReader)]
+)
+def test_storage_meta_is_as_in_dcp(storage):
+    class Planner(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            self.given = storage_meta
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+    writer, planner = storage[0]("first"), Planner()
+    dcp.save({"x": torch.ones(1)}, storage_writer=writer, planner=planner)
+    reader = storage[1](Path("first").rename("moved"))
+    meta = reader.read_metadata().storage_meta
+    assert (meta.checkpoint_id, meta.save_id) == (Path("first"), writer.save_id)
+    assert (meta.load_id, meta.modules) == (reader.load_id, [])
+    assert planner.given == writer.storage_meta() and planner.given.save_id == meta.save_id
+    writer.reset("second"), reader.reset("second")
+    assert writer.path == reader.path == Path("second")
+    assert writer.save_id != meta.save_id and reader.load_id != meta.load_id
+
+
+def test_any_other_save_has_a_save_id_of_its_own():
+    ids = set()
+    for _ in range(2):
+        sk.save({"x": 1}, "ckpt")
+        ids |= {StorageReader("ckpt").read_metadata().storage_meta.save_id for _ in range(2)}
+    assert len(ids) == 2 and all(ids)
+
+
+def test_the_marker_is_ours_and_only_beside_a_committed_checkpoint():
+    def command(line, status=0):
+        return execute(BIN / "shardkeep", *line.split(), status=status)
+
+    with pytest.raises(dcp.CheckpointException):
+        dcp.save({"x": object()}, storage_writer=StorageWriter("run/step-1"))
+    assert not Path("run/step-1/.metadata").exists()
+    for step in 1, 1, 2:
+        dcp.save({"x": torch.ones(2) * step}, storage_writer=StorageWriter(f"run/step-{step}"))
+    with pytest.raises(ImportError, match="pass shardkeep's StorageReader"):
+        dcp.FileSystemReader("run/step-2").read_metadata()
+    command("reshard run/step-2/.metadata other/step-2 --world-size 2")
+    assert Path("other/step-2/.metadata").exists()
+    assert "has a checkpoint" in command("export run other/step-2 --overwrite", 2).stderr
+    command("export run out")
+    assert b"save_id" not in Path("out/model.safetensors").read_bytes()
+    command("prune run --keep-last 1")
+    assert os.listdir("run") == ["step-2"]
+    for file in Path("run/step-2").glob("[!.]*"):
+        file.unlink()
+    assert "it has no manifest.pb" in command("import run/step-2 back", 2).stderr
+    command("import other run/step-2")
+    assert_same(sk.read("run"), {"x": torch.ones(2) * 2})
+
+
+def test_dcps_own_files_are_left_and_noted(caplog):
+    dcp.save({"x": 1}, checkpoint_id="run/step-1")
+    theirs = {it: it.read_bytes() for it in Path("run/step-1").iterdir()}
+    for step in 1, 2:
+        dcp.save({"x": 2}, storage_writer=StorageWriter(f"run/step-{step}"))
+    assert caplog.text.count("also holds an older checkpoint of DCP's") == 1
+    assert sk.read("run/step-1") == {"x": 2}
+    execute(BIN / "shardkeep", "prune", "run", "--keep-last", 1)
+    assert {it: it.read_bytes() for it in Path("run/step-1").iterdir()} == theirs
+
+
+def test_the_marker_and_overwrite_work_in_a_bucket(bucket, caplog):
+    def has_marker(step):
+        # Only the marker makes that name stand for its checkpoint.
+        words = [BIN / "shardkeep", "inspect", f"{bucket}/step-{step}/.metadata"]
+        return subprocess.run(words, capture_output=True).returncode == 0
+
+    for step in 1, 2, 2:
+        dcp.save({"x": step}, storage_writer=StorageWriter(f"{bucket}/step-{step}"))
+    assert has_marker(1) and has_marker(2) and "DCP's" not in caplog.text
+    with pytest.raises(dcp.CheckpointException, match="Checkpoint already exists"):
+        dcp.save({"x": 0}, storage_writer=StorageWriter(f"{bucket}/step-2", overwrite=False))
+    assert StorageReader(bucket).read_metadata().storage_meta.checkpoint_id == f"{bucket}/step-2"
+    execute(BIN / "shardkeep", "prune", bucket, "--keep-last", 1)
+    sk.save({"x": 1}, f"{bucket}/step-1")
+    assert not has_marker(1)
+
+
+@pytest.mark.parametrize("mode", ["disabled", "async"])
+def test_torchtitan_keeps_its_newest_checkpoints_and_resumes_exactly(mode, monkeypatch):
+    from torchtitan.components.checkpointer import CheckpointManager
+    from torchtitan.components.optim import LRSchedulersContainer, OptimizersContainer
+    from torchtitan.components.optim.optimizer import AdamW
+
+    def pass_ours(call, keyword, storage):
+        real = getattr(dcp, call)
+        monkeypatch.setattr(dcp, call, lambda state, **k: real(state, **k | {keyword: storage()}))
+
+    # Its manager takes no storage, so a job passes ours where it calls DCP.
+    pass_ours("save", "storage_writer", StorageWriter)
+    pass_ours("async_save", "storage_writer", StorageWriter)
+    pass_ours("load", "storage_reader", StorageReader)
+
+    def train(folder, last, seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2))
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        config = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")])
+        optimizers = config.build(model_parts=[model])
+        schedule = LRSchedulersContainer.Config(warmup_steps=4)
+        schedulers = schedule.build(optimizers=optimizers, training_steps=9)
+        config = CheckpointManager.Config(
+            folder=folder, interval=1, keep_latest_k=3, async_mode=mode
+        )
+        manager = config.build(
+            model_parts=[model],
+            optimizers=optimizers,
+            lr_schedulers=schedulers,
+            ema=None,
+            extra_states={},
+            sd_adapter=None,
+        )
+        manager.load()
+        start = schedulers.state_dict()["last_epoch"]
+        for step in range(start + 1, last + 1):
+            model(torch.full((1, 4), float(step))).square().sum().backward()
+            optimizers.step(), schedulers.step(), optimizers.zero_grad()
+            manager.save(step)
+        manager.close()
+        return start, [it.full_tensor().detach() for it in model.parameters()]
+
+    def job():
+        # It collects garbage after every save, which is slow over all that torch has imported.
+        gc.freeze()
+        train("stopped", 4, 0)
+        assert sorted(os.listdir("stopped")) == ["step-2", "step-3", "step-4"] or dist.get_rank()
+        assert_same(train("stopped", 6, 1), (4, train("straight", 6, 0)[1]))
+
+    run(2, job)
+    assert [it.step for it in sk.ls("stopped")] == [4, 5, 6]

@@ -22,7 +22,9 @@ use std::ffi::OsString;
 use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
 
-use shardkeep::internal::{Checkpoint, MANIFEST, Source, Team, checkpoints_in, is_desktop_file};
+use shardkeep::internal::{
+    Checkpoint, MANIFEST, Source, Team, checkpoints_in, has_dcp_marker, is_desktop_file,
+};
 use shardkeep::{Error, Result};
 use shardkeep_store::Store;
 
@@ -43,7 +45,8 @@ pub enum Stored {
 impl Stored {
     /// Opens `path`, telling its format from its content.
     pub fn open(team: &mut Team<'_>, path: &Path) -> Result<Self> {
-        let (store, path) = (team.options.store().clone(), folder_of(path));
+        let store = team.options.store().clone();
+        let path = folder_of(&*store, path);
         let find = || foreign::find(&*store, path)?.map(|it| it.listed(&*store, path)).transpose();
         match team.on_first(find)? {
             Some(found) => team.vote(found.open(store, path)).map(|it| Self::Foreign(it.into())),
@@ -63,7 +66,8 @@ impl Stored {
 
     /// What `path` holds: each checkpoint if it is a run, and otherwise itself.
     pub fn all_in(team: &mut Team<'_>, path: &Path) -> Result<Vec<PathBuf>> {
-        let (store, path) = (team.options.store().clone(), folder_of(path));
+        let store = team.options.store().clone();
+        let path = folder_of(&*store, path);
         let paths: Vec<OsString> = team.on_first(|| match foreign::find(&*store, path)? {
             Some(_) => Ok(vec![path.into()]),
             None => Ok(checkpoints_in(&*store, path)?.into_iter().map(Into::into).collect()),
@@ -104,16 +108,18 @@ impl Stored {
     }
 }
 
-/// Naming a manifest is naming its checkpoint.
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|_| path.ends_with(MANIFEST)).unwrap_or(path)
+/// Naming a manifest, or our marker for DCP's users, is naming its checkpoint.
+fn folder_of<'a>(store: &dyn Store, path: &'a Path) -> &'a Path {
+    let is_marker = |folder| path.ends_with(dcp::METADATA) && has_dcp_marker(store, folder);
+    path.parent().filter(|folder| path.ends_with(MANIFEST) || is_marker(folder)).unwrap_or(path)
 }
 
-/// The names in a folder, without those that a file manager left. macOS gives each file that it
-/// copies a companion, whose name is the file's after "._".
+/// The names in a folder, without those that look like another tool's files and are not: our marker
+/// for DCP's users, and what a file manager left, such as macOS's "._" file beside each that it copies.
 fn list(store: &dyn Store, folder: &Path) -> std::io::Result<Vec<String>> {
     let is_companion = |name: &str| is_desktop_file(name) && export::partial_of(name).is_none();
-    Ok(store.list(folder)?.into_iter().filter(|name| !is_companion(name)).collect())
+    let is_marker = |name: &str| name == dcp::METADATA && has_dcp_marker(store, folder);
+    Ok(store.list(folder)?.into_iter().filter(|it| !is_companion(it) && !is_marker(it)).collect())
 }
 
 /// Refuses a destination that holds anything but the leftovers of a killed export.

@@ -5,6 +5,7 @@
 mod call;
 mod checkpointer;
 mod communicator;
+mod dcp;
 mod layout;
 mod leaves;
 mod offers;
@@ -51,6 +52,7 @@ mod _native {
         call::resume_collector,
         checkpointer::Checkpointer,
         communicator::{Communicator, Listening},
+        dcp::{holds_checkpoint, with_metadata, write_dcp_marker},
         launched_size,
         layout::Layout,
         leaves::copy,

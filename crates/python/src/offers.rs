@@ -1,5 +1,6 @@
 //! Telling the package what a source has, so that it can make targets for it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use shardkeep::internal::{Adapted, Adapter, Checkpoint, Offered, Team};
 use shardkeep::{Communicator, Result, State};
-use shardkeep_format::{Attribute, Catalog, Content, Leaf, Reason};
+use shardkeep_format::{Attribute, Catalog, Content, Leaf, Manifest, Reason};
 
 use crate::leaves::{self, FRAMEWORKS};
 use crate::path::{self, Path};
@@ -111,14 +112,17 @@ pub(crate) fn attributes<'py>(
     PyList::new(py, attributes.iter().map(fields).collect::<PyResult<Vec<_>>>()?)
 }
 
-/// The leaves of the checkpoint at `path`, as a lone rank would see them.
+/// The leaves of the checkpoint at `path`, as a lone rank would see them, its save's id and its metadata.
 #[pyfunction]
-pub(crate) fn describe(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyList>> {
-    let catalog = call::run(py, || {
+pub(crate) fn describe(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(Bound<'_, PyList>, String, BTreeMap<String, String>)> {
+    let Manifest { catalog, commit, .. } = call::run(py, || {
         let (comm, options) = (Communicator::solo(), shardkeep::Options::new());
         let team = &mut Team::open(&comm, &options, "a look")?;
         let path = shardkeep::internal::expand_home(team, &path)?;
-        Ok(Checkpoint::open(team, &path)?.manifest.catalog)
+        Ok(Checkpoint::open(team, &path)?.manifest)
     })?;
-    offers(py, &catalog, &catalog.leaves, 0, 1)
+    Ok((offers(py, &catalog, &catalog.leaves, 0, 1)?, commit.id.to_string(), catalog.metadata))
 }

@@ -93,7 +93,9 @@ pub mod replay {
 pub mod internal {
     pub use crate::agree::simulate_agreement;
     pub use crate::checkpoint::{Checkpoint, Lineage, MANIFEST, checkpoints_in, publish, verify};
-    pub use crate::checkpoint::{expand_home, is_desktop_file};
+    pub use crate::checkpoint::{
+        expand_home, has_dcp_marker, holds_checkpoint, is_desktop_file, write_dcp_marker,
+    };
     pub use crate::engine::{
         BlockMut, Extent, Nccl, Reader, Scratch, Source, Want, batches, files_of, spread_replicas,
     };

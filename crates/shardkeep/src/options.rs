@@ -47,6 +47,8 @@ pub struct Options {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) progress: Option<Progress>,
     pub(crate) placer: Option<Arc<dyn Placer>>,
+    /// Free text for the manifest of a save.
+    pub(crate) metadata: Vec<(String, String)>,
     /// The caller shows notes and failures itself, so none need be printed.
     pub(crate) is_quiet: bool,
 }
@@ -103,6 +105,7 @@ impl Default for Options {
             store: Arc::new(AnyStore::default()),
             progress: None,
             placer: None,
+            metadata: Vec::new(),
             is_quiet: false,
         }
     }
@@ -234,6 +237,11 @@ impl Options {
 
     pub fn with_placer(self, placer: Arc<dyn Placer>) -> Self {
         Self { placer: Some(placer), ..self }
+    }
+
+    pub fn with_metadata(mut self, key: String, text: String) -> Self {
+        self.metadata.push((key, text));
+        self
     }
 
     pub fn quiet(self) -> Self {

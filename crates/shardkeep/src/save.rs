@@ -70,7 +70,8 @@ pub(crate) fn save(
         team.options.shared.choice == Choice::default(),
         "`only`, `subtree` and `rename` choose what to load; a save writes all of its state"
     );
-    let agreed = agree(team, local)?;
+    let mut agreed = agree(team, local)?;
+    agreed.catalog.metadata.extend(team.options.metadata.iter().cloned());
     let mut report = publish(team, path, &agreed.catalog, &agreed.holdings, lineage)?;
     report.notes.extend(agreed.notes);
     Ok(report)

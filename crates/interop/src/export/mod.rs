@@ -10,7 +10,7 @@ mod windows;
 
 use std::path::Path;
 
-use shardkeep::internal::{Source, Team, checkpoints_in, some_of};
+use shardkeep::internal::{Source, Team, checkpoints_in, has_dcp_marker, some_of};
 use shardkeep::{DType, Error, Report, Result};
 use shardkeep_format::{Catalog, printable};
 use shardkeep_store::{Medium, Store};
@@ -128,11 +128,13 @@ fn arrange(
     lone_name: Option<&str>,
     max_size: Option<u64>,
 ) -> Result<(Vec<OutputFile>, Option<String>)> {
+    // What DCP's storage noted is about one save, and not about the weights.
+    let mut metadata = catalog.metadata.clone();
+    metadata.retain(|key, _| !key.starts_with("shardkeep.dcp."));
     let (files, simplified) = match target {
-        Target::Safetensors => (
-            safetensors::arrange(chosen, catalog.metadata.clone(), lone_name, max_size)?,
-            Default::default(),
-        ),
+        Target::Safetensors => {
+            (safetensors::arrange(chosen, metadata, lone_name, max_size)?, Default::default())
+        }
         Target::Dcp => dcp::arrange(&nest::nest(&chosen.leaves), &chosen.items)?,
         Target::Torch => {
             let mut file = OutputFile::new(lone_name.unwrap_or_default(), &[]);
@@ -159,7 +161,9 @@ fn check_unshadowed(
     let has = |name: &str| store.open(&folder.join(name)).is_ok();
     let other = match lone_name {
         Some(name) => has(&format!("{name}.index.json")).then_some("an index of other files"),
-        None if target != Target::Dcp && has(dcp::METADATA) => Some("a DCP checkpoint"),
+        None if target != Target::Dcp && has(dcp::METADATA) && !has_dcp_marker(store, folder) => {
+            Some("a DCP checkpoint")
+        }
         None => checkpoints_in(store, folder).ok().map(|_| "a checkpoint"),
     };
     let refuse = |other| {

@@ -7,7 +7,9 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep::internal::{Lineage, Reader, Team, publish, spread_replicas};
+use shardkeep::internal::{
+    Lineage, Reader, Team, has_dcp_marker, publish, spread_replicas, write_dcp_marker,
+};
 use shardkeep::{Mesh, Report, Result};
 use shardkeep_format::{Array, Catalog, Content};
 use shardkeep_layout::{Distribution, Rule};
@@ -46,6 +48,10 @@ pub fn reshard(
     let reader = Reader::new(source, team);
     let mut report = publish(team, destination, &catalog, &reader, lineage)?;
     report.notes.extend(notes);
+    report.notes.extend(team.on_first(|| match has_dcp_marker(&*store, source.path()) {
+        true => write_dcp_marker(&*store, destination),
+        false => Ok(None),
+    })?);
     Ok(report)
 }
 

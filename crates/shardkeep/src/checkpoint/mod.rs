@@ -1,6 +1,7 @@
 //! Checkpoints' folders: finding, reading, verifying, committing and removing them.
 
 mod commit;
+mod dcp_marker;
 mod find;
 mod folder;
 mod generation;
@@ -14,6 +15,7 @@ mod verify;
 
 pub(crate) use commit::now_ms;
 pub use commit::publish;
+pub use dcp_marker::{has_dcp_marker, holds_checkpoint, write_dcp_marker};
 pub use find::checkpoints_in;
 pub(crate) use find::{not_found, passed_over};
 pub(crate) use folder::Folder;

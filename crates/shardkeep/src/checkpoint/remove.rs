@@ -2,6 +2,7 @@
 
 use shardkeep_format::{Manifest, SaveId};
 
+use super::dcp_marker::{DCP_MARKER, has_dcp_marker};
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, data_id, save_id};
 use super::survey::{Condition, Entry};
@@ -35,6 +36,14 @@ impl Folder<'_> {
         // A save has its claim before its data, and keeps it until it is the manifest. So it shows
         // in this later listing, or else in the manifest, which is read after that.
         let (condition, later) = self.examine()?;
+        // A save in progress would find the marker there, and rely on it.
+        if matches!(condition, Condition::Vacant)
+            && later.iter().any(|name| name == DCP_MARKER)
+            && later.iter().all(|name| Marker::Pending.id(name).is_none())
+            && has_dcp_marker(self.store, self.path)
+        {
+            self.remove(DCP_MARKER)?;
+        }
         let (data, markers): (Vec<_>, Vec<_>) = leftovers(names, &later, &condition)
             .into_iter()
             .partition(|name| data_id(name).is_some());

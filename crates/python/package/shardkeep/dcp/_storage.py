@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import json
 import os
+import uuid
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 from torch.futures import Future
 
 from .. import _native
@@ -19,6 +22,17 @@ from .._settings import AnyPath, SaveSettings, Settings, options_of
 from .._state.offers import Offer
 from .._state.paths import name
 from ._plans import PlanLoader, PlanSaver
+
+# The key of a `StorageMeta`, as JSON, in a manifest's metadata.
+_STORAGE_META = "shardkeep.dcp.storage_meta"
+# Keywords of `FileSystemWriter` that only tune how it writes. The engine has its own ways.
+_TUNING = {
+    "cache_staged_state_dict",
+    "per_thread_copy_ahead",
+    "single_file_per_rank",
+    "sync_files",
+    "thread_count",
+}
 
 
 class _Storage:
@@ -34,6 +48,14 @@ class _Storage:
     @property
     def checkpoint_id(self) -> AnyPath | None:
         return self._path
+
+    @property
+    def path(self) -> AnyPath | None:
+        return _as_in_dcp(self._path)
+
+    @path.setter
+    def path(self, path: AnyPath | None) -> None:
+        self._path = path
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: AnyPath) -> bool:
@@ -64,8 +86,29 @@ class _Storage:
 class StorageWriter(_Storage, dcp.StorageWriter):
     """For `dcp.save` and `dcp.async_save`. It takes the settings of `shardkeep.save`."""
 
-    def __init__(self, path: AnyPath | None = None, **settings: Unpack[SaveSettings]) -> None:
-        super().__init__(path, SaveSettings, settings)
+    def __init__(
+        self,
+        path: AnyPath | None = None,
+        *,
+        overwrite: bool = True,
+        **settings: Unpack[SaveSettings],
+    ) -> None:
+        ours = {key: it for key, it in settings.items() if key not in _TUNING}
+        super().__init__(path, SaveSettings, ours)
+        self.overwrite, self.save_id = overwrite, str(uuid.uuid4())
+
+    def reset(self, checkpoint_id: AnyPath | None = None) -> None:
+        super().reset(checkpoint_id)
+        self.save_id = str(uuid.uuid4())
+
+    def storage_meta(self) -> Any:
+        return StorageMeta(checkpoint_id=self.path, save_id=self.save_id)
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        # DCP calls this on its coordinator, and raises its error on every rank.
+        if not self.overwrite and _native.holds_checkpoint(self._folder()):
+            raise RuntimeError(f"Checkpoint already exists in {self._path}, and overwrite=False.")
+        return super().prepare_global_plan(plans)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._uses_collectives = kwargs.get("use_collectives", True)
@@ -74,8 +117,11 @@ class StorageWriter(_Storage, dcp.StorageWriter):
         # `async_save` calls this on a thread of its own, beside whatever the job does.
         ranks = self._ranks(plan, "dcp.save")
         saver = PlanSaver(plan, planner, ranks)
-        fields = ranks.native.save(saver, self._folder(), self._options())
-        logged("saved", report_of(fields, saver.notes), ranks.rank)
+        meta = json.dumps(dataclasses.asdict(self.storage_meta() or StorageMeta()), default=str)
+        options = _native.with_metadata(self._options(), _STORAGE_META, meta)
+        fields = ranks.native.save(saver, self._folder(), options)
+        note = _native.write_dcp_marker(fields["path"], options) if ranks.rank == 0 else None
+        logged("saved", report_of(fields, [*saver.notes, *filter(None, [note])]), ranks.rank)
         return _finished([])
 
     def finish(self, metadata: Any, results: Any) -> None:
@@ -93,10 +139,17 @@ class StorageReader(_Storage, dcp.StorageReader):
             raise InvalidError(
                 "DCP reads on every rank, so it needs a shared folder; use `shardkeep.load`"
             )
+        self.load_id = str(uuid.uuid4())
 
-    def read_metadata(self) -> Any:
+    def reset(self, checkpoint_id: AnyPath | None = None) -> None:
+        super().reset(checkpoint_id)
+        self.load_id = str(uuid.uuid4())
+
+    def read_metadata(self, *, rank: int | None = None) -> Any:
+        """All ranks have the same, so `rank` makes no difference."""
         entries, paths = {}, {}
-        for offer in map(Offer._make, _native.describe(self._folder())):
+        offers, save_id, stored = _native.describe(self._folder())
+        for offer in map(Offer._make, offers):
             # To DCP, a tuple is one value, even if it holds tensors.
             tuples = [at for at, key in enumerate(offer.path) if isinstance(key, tuple) and key[1]]
             path = offer.path[: min(tuples, default=len(offer.path))]
@@ -107,7 +160,14 @@ class StorageReader(_Storage, dcp.StorageReader):
                 properties = TensorProperties(dtype=getattr(torch, offer.dtype))
                 chunks = [dcp.ChunkStorageMetadata(origin, size)]
                 entries[name(path)] = dcp.TensorStorageMetadata(properties, size, chunks)
-        return dcp.Metadata(entries, planner_data=paths)
+        saved = json.loads(stored.get(_STORAGE_META, "{}"))
+        meta = StorageMeta(
+            checkpoint_id=_as_in_dcp(saved.get("checkpoint_id", self._path)),
+            save_id=saved.get("save_id", save_id),
+            load_id=self.load_id,
+        )
+        meta.modules = saved.get("modules", [])
+        return dcp.Metadata(entries, planner_data=paths, storage_meta=meta)
 
     def set_up_storage_reader(
         self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -120,6 +180,11 @@ class StorageReader(_Storage, dcp.StorageReader):
         fields = ranks.native.load(loader, self._folder(), self._options())
         logged("loaded", loader.report(fields), ranks.rank)
         return _finished(None)
+
+
+def _as_in_dcp(path: AnyPath | None) -> AnyPath | None:
+    """A `Path`, unless that would drop one of a URL's slashes."""
+    return path if path is None or "://" in os.fspath(path) else Path(path)
 
 
 def _finished(result: Any) -> Future[Any]:

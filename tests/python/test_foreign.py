@@ -64,7 +64,7 @@ VALUES = {
 }
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("protocol", range(6))
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_torch_file_imports_whole(is_zip, protocol):
     arrays = {"c": np.arange(6.0).reshape(2, 3), "f": np.asfortranarray(np.eye(3, 2, dtype="i2"))}
@@ -73,12 +73,27 @@ def test_a_torch_file_imports_whole(is_zip, protocol):
         "nested": [torch.ones(2), (torch.zeros(1), {7: torch.ones(1)})],
         "numpy": {**arrays, "scalar": np.float32(0.1), "rng": np.random.get_state()},
         "rng": torch.get_rng_state(),
+        "escapes": ["a\nb\r\0\x1a\\u0041\\", "\u20ac\U0001f600\udc80" * 20_000, -0.0, 1e-320],
         **VALUES,
         **(all_dtypes() if is_zip else {}),
     }
     torch.save(state, "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     assert_same(imported("a.pt"), state)
     command("diff", "a.pt", "ours")
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Table(dict):
+    pass
+
+
+@pytest.mark.parametrize("protocol", [0, 1, 2])
+def test_objects_import_alike_from_every_protocol(protocol):
+    state = {"args": argparse.Namespace(lr=0.1), "point": Point(1, 2), "table": Table(a=1)}
+    torch.save(state, "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    assert_same(imported("a.pt"), {"args": {"lr": 0.1}, "point": (1, 2), "table": {"a": 1}})
 
 
 class Harmful:

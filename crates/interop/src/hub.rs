@@ -63,7 +63,7 @@ fn read_file(builder: &mut Builder, path: &Path) -> Result<&'static str> {
     if start.get(8) == Some(&b'{') {
         return safetensors::read(builder, &*file, whole).map(|()| "safetensors");
     }
-    if !matches!(start[..], [b'P', b'K', ..] | [0x80, 2..=5, ..]) {
+    if !torch::may_start_with(&start) {
         return Err(Error::invalid(format!(
             "{} is neither a checkpoint's folder nor a safetensors file, nor one of torch.save",
             path.display()

@@ -43,7 +43,7 @@ pub(crate) enum Node {
 }
 
 /// What would come of calling something, and of filling the result.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Object {
     pub(crate) class: Id,
     pub(crate) arguments: Vec<Id>,

@@ -1,4 +1,4 @@
-//! The pickle machine of the binary protocols, 1 to 5, building nodes where Python would build objects.
+//! The pickle machine of protocols 0 to 5, building nodes where Python would build objects.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, ErrorKind, Read, Take};
@@ -65,6 +65,7 @@ impl<R: BufRead> Machine<R> {
             0x8c => Node::Text(self.counted::<1>()?),
             b'X' => Node::Text(self.counted::<4>()?),
             0x8d => Node::Text(self.counted::<8>()?),
+            b'V' => Node::Text(unescape(&self.raw_line(MAX_BYTES)?)?),
             b'U' => old_string(self.counted::<1>()?),
             b'T' => old_string(self.counted::<4>()?),
             b'C' => Node::Bytes(self.counted::<1>()?),
@@ -83,6 +84,11 @@ impl<R: BufRead> Machine<R> {
             b'c' => Node::Global(format!("{}.{}", self.line()?, self.line()?)),
             0x93 => self.stack_global()?,
             b'Q' => Node::Persistent(self.pop()?),
+            b'P' => {
+                let id = Node::Text(self.raw_line(MAX_LINE_BYTES)?);
+                self.nodes.push(id);
+                Node::Persistent(self.nodes.len() as Id - 1)
+            }
             b'R' | 0x81 | 0x92 => self.call(code == 0x92)?,
             b'o' => {
                 let all = self.pop_to_mark()?;
@@ -112,16 +118,21 @@ impl<R: BufRead> Machine<R> {
             b'0' => drop(self.pop()?),
             b'1' => drop(self.pop_to_mark()?),
             b'2' => self.stack.push(self.top()?),
-            b'q' | b'r' | 0x94 => {
+            b'p' | b'q' | b'r' | 0x94 => {
                 let key = match code {
+                    b'p' => self.decimal()?,
                     b'q' => self.number::<1>()?,
                     b'r' => self.number::<4>()?,
                     _ => self.memo.len() as u64,
                 };
                 self.memo.insert(key, self.top()?);
             }
-            b'h' | b'j' => {
-                let key = if code == b'h' { self.number::<1>()? } else { self.number::<4>()? };
+            b'g' | b'h' | b'j' => {
+                let key = match code {
+                    b'g' => self.decimal()?,
+                    b'h' => self.number::<1>()?,
+                    _ => self.number::<4>()?,
+                };
                 self.stack.push(*self.memo.get(&key).ok_or_else(|| wrong("it refers to nothing"))?);
             }
             b'a' | b'e' | 0x90 => {
@@ -202,9 +213,17 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn line(&mut self) -> io::Result<String> {
-        let mut line = String::new();
-        (&mut self.input).take(MAX_LINE_BYTES).read_line(&mut line)?;
-        if line.pop() == Some('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+        String::from_utf8(self.raw_line(MAX_LINE_BYTES)?).map_err(|_| wrong("a line is not UTF-8"))
+    }
+
+    fn raw_line(&mut self, limit: u64) -> io::Result<Vec<u8>> {
+        let mut line = Vec::new();
+        (&mut self.input).take(limit).read_until(b'\n', &mut line)?;
+        if line.pop() == Some(b'\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    }
+
+    fn decimal(&mut self) -> io::Result<u64> {
+        self.line()?.parse().map_err(|_| wrong("a number is malformed"))
     }
 
     fn top(&self) -> io::Result<Id> {
@@ -237,6 +256,30 @@ impl<R: BufRead> Machine<R> {
 
 fn integer(number: BigInt) -> Node {
     i64::try_from(&number).map_or_else(|_| Node::BigInt(number.into()), Node::Int)
+}
+
+/// From Python's `raw-unicode-escape`, which is Latin-1 with `\u` and `\U` escapes, to UTF-8.
+fn unescape(mut line: &[u8]) -> io::Result<Vec<u8>> {
+    let mut text = Vec::with_capacity(line.len());
+    while let [first, rest @ ..] = line {
+        let code;
+        (code, line) = match (first, rest) {
+            (b'\\', [kind @ (b'u' | b'U'), rest @ ..]) => rest
+                .split_at_checked(if *kind == b'u' { 4 } else { 8 })
+                .and_then(|(digits, rest)| {
+                    Some((u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?, rest))
+                })
+                .filter(|it| it.0 <= char::MAX.into())
+                .ok_or_else(|| wrong("an escape is malformed"))?,
+            _ => (u32::from(*first), rest),
+        };
+        match char::from_u32(code) {
+            Some(letter) => text.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
+            // A lone surrogate, as the other protocols write it.
+            None => text.extend([0xed, 0x80 | (code >> 6) as u8 & 0x3f, 0x80 | code as u8 & 0x3f]),
+        }
+    }
+    Ok(text)
 }
 
 /// Python 2 had one type for text and bytes.

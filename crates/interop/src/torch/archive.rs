@@ -21,6 +21,14 @@ const LEGACY_MAGIC: u128 = 0x1950_a86a_20f9_469c_fc6c;
 /// By their keys.
 pub(super) type Storages = HashMap<String, Stretch>;
 
+/// Whether a file's first bytes are those of a zip file, or of a pickle that may be torch's.
+pub(crate) fn may_start_with(start: &[u8]) -> bool {
+    // Protocols 0 and 1 have no header, and write the magic number in decimal.
+    let in_decimal = format!("L{LEGACY_MAGIC}");
+    matches!(start, [b'P', b'K', ..] | [0x80, 2..=5, ..])
+        || start.len() > 4 && in_decimal.as_bytes().starts_with(start)
+}
+
 /// Reads the archive that is `whole` of `file`. Notes call what it holds `name`.
 pub(crate) fn read(
     builder: &mut Builder,

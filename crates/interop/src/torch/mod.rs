@@ -10,7 +10,7 @@ mod zip;
 
 use shardkeep::DType;
 
-pub(crate) use archive::{read, read_pickle};
+pub(crate) use archive::{may_start_with, read, read_pickle};
 pub(crate) use write::append;
 
 /// The dtypes that have a class of storage. Later ones use untyped storages.

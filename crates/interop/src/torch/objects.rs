@@ -206,8 +206,15 @@ impl Conversion<'_> {
                     None => self.unknown(class, object),
                 }
             }
-            ("copyreg._reconstructor" | "copy_reg._reconstructor", &[class, ..]) => {
-                self.unknown(pickle.global(class).unwrap_or("an object"), object)
+            // Protocols 0 and 1 give the class, its builtin base, and the object as one of those.
+            ("copyreg._reconstructor" | "copy_reg._reconstructor", &[class, _base, plain]) => {
+                let mut object = Object { arguments: Vec::new(), ..object.clone() };
+                match pickle.node(plain) {
+                    Node::None => {}
+                    Node::Tuple(items) => object.arguments.extend(items),
+                    _ => object.arguments.push(plain),
+                }
+                self.unknown(pickle.global(class).unwrap_or("an object"), &object)
             }
             _ => self.unknown(class, object),
         }

@@ -18,19 +18,27 @@ pub(super) struct Reference<'a> {
 
 pub(super) fn reference(pickle: &Pickle, id: Id) -> Option<Reference<'_>> {
     let Node::Persistent(inner) = *pickle.node(id) else { return None };
+    if let Some(printed) = pickle.text(inner) {
+        return printed_reference(printed);
+    }
     let [kind, class, key, _device, _len, view @ ..] = pickle.sequence(inner)? else { return None };
-    let class = pickle
-        .global(*class)
-        .filter(|_| pickle.text(*kind) == Some("storage"))?
-        .rsplit('.')
-        .next()?;
-    let typed = STORAGES.iter().find(|it| it.1 == class).map(|it| it.0);
+    let class = pickle.global(*class).filter(|_| pickle.text(*kind) == Some("storage"))?;
     let start = view.first().and_then(|&view| pickle.count(*pickle.sequence(view)?.get(1)?));
-    Some(Reference {
-        key: pickle.text(*key)?,
-        dtype: typed.or((class == "UntypedStorage").then_some(DType::U8))?,
-        start: start.unwrap_or(0),
-    })
+    Some(Reference { key: pickle.text(*key)?, dtype: dtype_of(class)?, start: start.unwrap_or(0) })
+}
+
+/// Protocol 0 writes the tuple as text: `('storage', <class 'torch.FloatStorage'>, '0', 'cpu', 6)`.
+fn printed_reference(printed: &str) -> Option<Reference<'_>> {
+    let (class, rest) = printed.strip_prefix("('storage', <class '")?.split_once("'>, '")?;
+    let (key, rest) = rest.split_once('\'')?;
+    // A view of a storage would be a tuple within it.
+    (!rest.contains('(')).then_some(Reference { key, dtype: dtype_of(class)?, start: 0 })
+}
+
+fn dtype_of(storage_class: &str) -> Option<DType> {
+    let name = storage_class.rsplit('.').next()?;
+    let typed = STORAGES.iter().find(|it| it.1 == name).map(|it| it.0);
+    typed.or((name == "UntypedStorage").then_some(DType::U8))
 }
 
 fn damage(what: &str) -> Error {

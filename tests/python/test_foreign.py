@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import specified
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
@@ -308,3 +309,71 @@ def test_an_export_keeps_an_optimizer_usable_and_leaves_lookalikes_alone():
     dcp.save(state, checkpoint_id="dcp")
     command("export", "dcp", "a.pt", "--dtype", "bf16")
     assert_same(torch.load("a.pt"), state)
+
+
+class Shifted(torch.nn.Module):
+    """Before version 7, it stored its value plus 1."""
+
+    _version = 7
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("value", torch.tensor(1.5))
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 0) < 7:
+            state[f"{prefix}value"] = state[f"{prefix}value"] - 1
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def versioned():
+    inner = torch.nn.Sequential(Shifted(), torch.nn.ReLU(), Shifted())
+    return torch.nn.ModuleDict({"inner": inner, "norm": torch.nn.BatchNorm1d(2)})
+
+
+def attributes(folder, name):
+    stored = specified.Checkpoint(Path(folder))
+    return {
+        tuple(map(specified.key, it.path)): specified.plain(stored.parse("Value", it.value))
+        for it in stored.manifest.attributes
+        if it.name == name
+    }
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_module_versions_survive_import_reshard_and_export(is_zip):
+    model = versioned()
+    model.inner[2]._version = 6
+    saved = model.state_dict()
+    state = {"model": saved, "more": [torch.nn.ReLU().state_dict(), Shifted().state_dict()]}
+    torch.save(state, "a.pt", _use_new_zipfile_serialization=is_zip)
+    assert command("import", "a.pt", "ours").stderr == ""
+    command("reshard", "ours", "three", "--world-size", 3)
+    found = attributes("three", "module")
+    assert [found["model",], found["model", "inner.2"]] == [{"version": 1}, {"version": 6}]
+
+    command("export", "three", "b.pt")
+    back = torch.load("b.pt", weights_only=True)
+    assert_same(back, state)
+    for ours, theirs in zip([back["model"], *back["more"]], [saved, *state["more"]], strict=True):
+        assert_same(ours._metadata, theirs._metadata)
+    (model := versioned()).load_state_dict(back["model"])
+    assert [model.inner[0].value, model.inner[2].value] == [1.5, 0.5]
+
+    # A submodule becomes the root, and a state dict can be the whole file.
+    command("export", "three", "inner.pt", "--only", "model.inner")
+    command("export", "inner.pt", "again.pt")
+    (inner := versioned().inner).load_state_dict(part := torch.load("again.pt"))
+    assert [inner[0].value, inner[2].value, list(part._metadata)] == [1.5, 0.5, ["", "0", "1", "2"]]
+
+
+def test_an_import_notes_the_order_of_strides_that_are_not_row_major():
+    state = views() | {"permuted": torch.ones(2, 3, 4).permute(2, 0, 1), "row": torch.ones(5, 1).T}
+    torch.save(state | {"numpy": np.ones((2, 3), order="F")}, "a.pt")
+    dcp.save(state, checkpoint_id="dcp")
+    names = "transposed", "channels_last", "permuted"
+    expected = {(name,): list(state[name].dim_order()) for name in names}
+    for source in "a.pt", "dcp":
+        command("import", source, "ours", "--overwrite")
+        command("reshard", "ours", "ours", "--overwrite", "--world-size", 2)
+        assert attributes("ours", "dim_order") == expected

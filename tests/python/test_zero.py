@@ -35,6 +35,11 @@ def test_each_stage_imports_and_a_stale_or_missing_rank_is_named():
         ]
         assert len({it["step"].data_ptr() for it in exported["state"].values()}) == 4
 
+        execute(
+            BIN / "shardkeep", "export", f"ours-{stage}", f"model-{stage}.pt", "--only", "model"
+        )
+        assert torch.load(f"model-{stage}.pt")._metadata == model.state_dict()._metadata
+
         [file] = Path(f"stage-{stage}").glob("*/*rank_2_*optim_states.pt")
         Path(f"earlier-{stage}/global_step1", file.name).replace(file)
         failed = execute(BIN / "shardkeep", "import", f"stage-{stage}", "other", status=2)

@@ -11,7 +11,15 @@ pub(crate) enum Tree<T> {
     List(Vec<Self>),
     Tuple(Vec<Self>),
     Map(Vec<(Value, Self)>),
+    /// A map that is a torch module's state dict, with its `_metadata`.
+    StateDict(Vec<(Value, Self)>, Modules),
 }
+
+/// Each submodule's prefix, which is empty for the root, with what torch noted of it: its version.
+pub(crate) type Modules = Vec<(String, Value)>;
+
+/// The name of the attribute that stores one of those.
+pub(crate) const MODULE: &str = "module";
 
 pub(crate) fn text(text: impl Into<String>) -> Value {
     Value::Text(text.into())
@@ -36,7 +44,7 @@ impl<T> From<Value> for Tree<T> {
 }
 
 impl<T> Tree<T> {
-    /// `None` if it holds a tensor.
+    /// `None` if it holds a tensor, or a module's state.
     pub(crate) fn to_value(&self) -> Option<Value> {
         let all = |items: &[Self]| items.iter().map(Self::to_value).collect::<Option<_>>();
         match self {
@@ -44,6 +52,7 @@ impl<T> Tree<T> {
             Self::Tensor(_) => None,
             Self::List(items) => all(items).map(Value::List),
             Self::Tuple(items) => all(items).map(Value::Tuple),
+            Self::StateDict(entries, _) => entries.is_empty().then_some(Value::Map(Vec::new())),
             Self::Map(entries) => {
                 let entries = entries.iter().map(|(key, it)| Some((key.clone(), it.to_value()?)));
                 entries.collect::<Option<_>>().map(Value::Map)
@@ -58,7 +67,20 @@ impl<T> Tree<T> {
 
     /// A map's entries, and for anything else none.
     pub(crate) fn entries(&self) -> &[(Value, Self)] {
-        if let Self::Map(entries) = self { entries } else { &[] }
+        if let Self::Map(entries) | Self::StateDict(entries, _) = self { entries } else { &[] }
+    }
+
+    /// A state dict's `_metadata`, and for anything else none.
+    pub(crate) fn modules(&self) -> &[(String, Value)] {
+        if let Self::StateDict(_, modules) = self { modules } else { &[] }
+    }
+
+    /// Makes a map a state dict, if there are any `modules`.
+    pub(crate) fn with_modules(self, modules: Modules) -> Self {
+        match self {
+            Self::Map(entries) if !modules.is_empty() => Self::StateDict(entries, modules),
+            other => other,
+        }
     }
 
     /// The entries whose keys are text.

@@ -3,6 +3,7 @@
 mod choose;
 mod destination;
 mod files;
+mod modules;
 mod nest;
 mod staging;
 mod upload;
@@ -62,7 +63,7 @@ pub fn export(
     let folder =
         if lone_name.is_some() { destination.parent().unwrap_or(destination) } else { destination };
     let planned = choose::choose(team, source, settings, target).and_then(|(chosen, mut notes)| {
-        let (files, note) = arrange(catalog, &chosen, target, lone_name, settings.max_file_size)?;
+        let (files, note) = arrange(catalog, &chosen, target, lone_name, settings)?;
         notes.extend(note);
         Ok((files, notes))
     });
@@ -126,19 +127,21 @@ fn arrange(
     chosen: &Chosen,
     target: Target,
     lone_name: Option<&str>,
-    max_size: Option<u64>,
+    settings: &Export,
 ) -> Result<(Vec<OutputFile>, Option<String>)> {
     // What DCP's storage noted is about one save, and not about the weights.
     let mut metadata = catalog.metadata.clone();
     metadata.retain(|key, _| !key.starts_with("shardkeep.dcp."));
     let (files, simplified) = match target {
-        Target::Safetensors => {
-            (safetensors::arrange(chosen, metadata, lone_name, max_size)?, Default::default())
-        }
+        Target::Safetensors => (
+            safetensors::arrange(chosen, metadata, lone_name, settings.max_file_size)?,
+            Default::default(),
+        ),
         Target::Dcp => dcp::arrange(&nest::nest(&chosen.leaves), &chosen.items)?,
         Target::Torch => {
             let mut file = OutputFile::new(lone_name.unwrap_or_default(), &[]);
-            let simplified = torch::append(&mut file, &nest::nest(&chosen.leaves), &chosen.items)?;
+            let state = modules::restore_modules(nest::nest(&chosen.leaves), catalog, settings);
+            let simplified = torch::append(&mut file, &state, &chosen.items)?;
             (vec![file], simplified)
         }
     };

@@ -1,6 +1,6 @@
 //! Collecting what a foreign format's reader finds, as a catalog.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
 use std::io::ErrorKind as IoKind;
 use std::path::{Path, PathBuf};
@@ -10,13 +10,13 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use shardkeep::internal::some_of;
 use shardkeep::{DType, Error, Key, KeyPath, Mesh, Result};
-use shardkeep_format::{Array, Catalog, Content, Framework, Leaf, Value, printable};
+use shardkeep_format::{Array, Attribute, Catalog, Content, Framework, Leaf, Value, printable};
 use shardkeep_layout::Distribution;
 use shardkeep_store::{FileReader, Store};
 
 use super::find::check_is_content;
 use super::{Foreign, IN_MEMORY, InMemory, OPEN_FILES, Piece, Stretch, Tensor, is_row_major, span};
-use crate::tree::{Tree, as_text};
+use crate::tree::{MODULE, Tree, as_text, number};
 
 /// A tensor is read in tiles that span at most this. Neighbours are joined into long reads.
 const TILE_BYTES: usize = 32 << 10;
@@ -125,6 +125,10 @@ impl Builder {
         if is_root && matches!(tree, Tree::Value(_) | Tree::Tensor(_)) {
             return self.add(if tree.tensor().is_some() { "tensor" } else { "value" }.into(), tree);
         }
+        for (prefix, facts) in tree.modules() {
+            let place = if prefix.is_empty() { path.clone() } else { path.join(prefix) };
+            self.attribute(place, MODULE, facts.clone());
+        }
         if !(is_root || has_names)
             && let Some(value) = tree.to_value()
         {
@@ -161,8 +165,16 @@ impl Builder {
             .array(tensor)
             .map_err(|error| Error::damaged(&self.path, format!("{path}: {error}")))?;
         let framework = if tensor.is_numpy { Framework::Numpy } else { self.framework };
+        if let Some(order) = tensor.dim_order().filter(|_| framework == Framework::Torch) {
+            let order = Value::List(order.into_iter().map(number).collect());
+            self.attribute(path.clone(), "dim_order", order);
+        }
         self.catalog.leaves.push(Leaf { framework, ..Leaf::new(path, Content::Tensor(array)) });
         Ok(())
+    }
+
+    fn attribute(&mut self, path: KeyPath, name: &str, value: Value) {
+        self.catalog.attributes.push(Attribute { path, name: name.into(), value, owners: None });
     }
 
     fn value(&mut self, path: KeyPath, value: Value) -> Result<()> {
@@ -225,6 +237,9 @@ impl Builder {
     pub(crate) fn finish(self, format: &'static str) -> Result<Foreign> {
         let Self { path, store, mut catalog, records, notes, files, memory, pieces, .. } = self;
         catalog.mesh = Mesh::line(catalog.world_size);
+        // Each of a model's several files may have all of its `_metadata`.
+        let mut seen = HashSet::new();
+        catalog.attributes.retain(|it| seen.insert((it.path.clone(), it.name.clone())));
         catalog.check().map_err(|error| Error::damaged(&path, error))?;
         let notes = notes
             .iter()

@@ -98,6 +98,20 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// Its dimensions from the largest stride to the smallest, unless that is their own order. Those
+    /// of length 1 and expanded ones have no stride to go by, and keep their places.
+    fn dim_order(&self) -> Option<Vec<usize>> {
+        let strided = |piece: &Piece| {
+            Vec::from_iter((0..self.shape.len()).filter(|&dim| piece.strides[dim] > 0))
+        };
+        let piece = self.pieces.iter().max_by_key(|piece| strided(piece).len())?;
+        let (places, mut order) = (strided(piece), Vec::from_iter(0..self.shape.len()));
+        let mut sorted = places.clone();
+        sorted.sort_by_key(|&dim| std::cmp::Reverse(piece.strides[dim]));
+        places.into_iter().zip(sorted).for_each(|(place, dim)| order[place] = dim);
+        (!order.is_sorted()).then_some(order)
+    }
+
     /// Its one piece, if it is whole and row-major.
     pub(crate) fn dense(&self) -> Option<&Piece> {
         self.pieces

@@ -43,6 +43,18 @@ impl Writer {
         self.between(b"}(", items, b"u")
     }
 
+    /// The items are keys and values in turn.
+    pub(crate) fn ordered_dict(&mut self, items: impl Part) -> Result<()> {
+        self.call("collections", "OrderedDict", |_| Ok(()))?;
+        self.between(b"(", items, b"u")
+    }
+
+    /// Gives the object that was written last its one attribute.
+    pub(crate) fn attribute(&mut self, name: &str, value: impl Part) -> Result<()> {
+        self.dict(|it| it.text(name).and_then(|()| value(it)))?;
+        self.put(b"b")
+    }
+
     pub(crate) fn call(&mut self, module: &str, name: &str, arguments: impl Part) -> Result<()> {
         self.global(module, name)?;
         self.between(b"(", arguments, b"tR")

@@ -186,13 +186,7 @@ impl Conversion<'_> {
             ("collections.OrderedDict" | "collections.defaultdict", _)
                 if class.ends_with("dict") || arguments.is_empty() =>
             {
-                if object.state.is_some() {
-                    self.note(
-                        "its attributes, such as a state dict's module versions, are not kept",
-                        "OrderedDict",
-                    )?;
-                }
-                self.entries(&object.entries)
+                self.ordered_dict(&object.entries, object.state)
             }
             // Before Python 3, its items were a list of pairs.
             ("collections.OrderedDict", &[pairs]) if object.entries.is_empty() => {
@@ -202,7 +196,7 @@ impl Conversion<'_> {
                         .collect::<Option<Vec<_>>>()
                 });
                 match pairs {
-                    Some(pairs) => self.entries(&pairs.concat()),
+                    Some(pairs) => self.ordered_dict(&pairs.concat(), object.state),
                     None => self.unknown(class, object),
                 }
             }
@@ -218,6 +212,34 @@ impl Conversion<'_> {
             }
             _ => self.unknown(class, object),
         }
+    }
+
+    /// Of its attributes, only a state dict's `_metadata` is kept.
+    fn ordered_dict(&mut self, entries: &[Id], attributes: Option<Id>) -> Converted {
+        let (pickle, mut modules) = (self.pickle, Vec::new());
+        let (pairs, mut is_whole) = match attributes.map(|id| pickle.node(id)) {
+            Some(Node::Dict(pairs)) => (&pairs[..], true),
+            other => (&[][..], other.is_none()),
+        };
+        for pair in pairs.chunks(2) {
+            if pickle.text(pair[0]) != Some("_metadata") {
+                is_whole = false;
+                continue;
+            }
+            let metadata = self.below("_metadata", pair[1])?;
+            let module = |(prefix, it): (&str, &Tree<Tensor>)| {
+                Some((prefix.to_owned(), it.to_value().filter(|it| matches!(it, Value::Map(_)))?))
+            };
+            modules = metadata.named().filter_map(module).collect();
+            is_whole &= modules.len() == metadata.entries().len();
+        }
+        if !is_whole {
+            self.note(
+                "its attributes are not kept, but for a state dict's module versions",
+                "OrderedDict",
+            )?;
+        }
+        Ok(self.entries(entries)?.with_modules(modules))
     }
 
     /// A type of Python's own, or else whatever the object was made from and filled with.

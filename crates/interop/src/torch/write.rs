@@ -51,16 +51,33 @@ fn write(
         Tree::Tuple(all) => {
             writer.tuple(|it| all.iter().try_for_each(|item| write(it, item, items, keys)))
         }
-        Tree::Map(all) => writer.dict(|it| {
-            all.iter().try_for_each(|(key, item)| {
-                it.value(key).and_then(|()| write(it, item, items, keys))
+        Tree::Map(all) => writer.dict(|it| entries(it, all, items, keys)),
+        Tree::StateDict(all, modules) => {
+            writer.ordered_dict(|it| entries(it, all, items, keys))?;
+            writer.attribute("_metadata", |it| {
+                it.ordered_dict(|it| {
+                    modules.iter().try_for_each(|(prefix, facts)| {
+                        it.text(prefix).and_then(|()| it.value(facts))
+                    })
+                })
             })
-        }),
+        }
         &Tree::Tensor(item) => {
             let next = keys.len();
             tensor(writer, &items[item], *keys.entry(item).or_insert(next))
         }
     }
+}
+
+fn entries(
+    writer: &mut Writer,
+    all: &[(Value, Tree<usize>)],
+    items: &[Item],
+    keys: &mut HashMap<usize, usize>,
+) -> Result<()> {
+    all.iter().try_for_each(|(key, item)| {
+        writer.value(key).and_then(|()| write(writer, item, items, keys))
+    })
 }
 
 fn tensor(writer: &mut Writer, item: &Item, key: usize) -> Result<()> {

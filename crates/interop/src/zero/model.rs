@@ -64,8 +64,8 @@ impl Files {
             });
         }
         order.extend(parameters.iter().map(|it| it.name));
-        Some(Tree::Map(
-            order.into_iter().filter_map(|name| Some((text(name), found.remove(name)?))).collect(),
-        ))
+        let entries = order.into_iter().filter_map(|name| Some((text(name), found.remove(name)?)));
+        let modules = first.get("module").map_or(&[][..], Tree::modules);
+        Some(Tree::Map(entries.collect()).with_modules(modules.to_vec()))
     }
 }

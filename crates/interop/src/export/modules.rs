@@ -1,0 +1,58 @@
+//! Giving the state dicts in an export their `_metadata`, which has their modules' versions.
+
+use std::collections::{HashMap, HashSet};
+
+use shardkeep::internal::select_attributes;
+use shardkeep_format::{Attribute, Catalog};
+
+use super::Export;
+use crate::tree::{MODULE, Modules, Tree, as_text};
+
+type State = Tree<usize>;
+
+/// Each module goes to the innermost map that its name lies in, since a state dict is flat.
+pub(super) fn restore_modules(mut state: State, catalog: &Catalog, settings: &Export) -> State {
+    let mut attributes = select_attributes(catalog, settings.only.as_deref(), &[]);
+    attributes.retain(|it| it.name == MODULE);
+    // Where ranks differ, the one that --rank chose comes first, or else rank 0.
+    let rank = settings.rank.unwrap_or(0);
+    attributes.sort_by_key(|it| it.owners.as_ref().is_some_and(|it| !it.ranks().contains(&rank)));
+
+    let (mut maps, mut seen) = (HashMap::<String, Modules>::new(), HashSet::new());
+    each_map(&mut state, "", &mut |name, _| _ = maps.insert(name.to_owned(), Vec::new()));
+    for Attribute { path, value, .. } in attributes {
+        let name = path.name();
+        let cuts = name.rmatch_indices('.').map(|(at, _)| (&name[..at], &name[at + 1..]));
+        let mut cuts = [(&*name, "")].into_iter().chain(cuts).chain([("", &*name)]);
+        if let Some((map, prefix)) = cuts.find(|it| maps.contains_key(it.0))
+            && seen.insert(name.clone())
+        {
+            maps.entry(map.to_owned()).or_default().push((prefix.to_owned(), value));
+        }
+    }
+    each_map(&mut state, "", &mut |name, map| {
+        let plain = std::mem::replace(map, Tree::Map(Vec::new()));
+        *map = plain.with_modules(maps.remove(name).unwrap_or_default());
+    });
+    state
+}
+
+/// Visits the maps in `tree`, whose own name is `name`, from the inside out.
+fn each_map(tree: &mut State, name: &str, visit: &mut dyn FnMut(&str, &mut State)) {
+    let below = |key: String| if name.is_empty() { key } else { format!("{name}.{key}") };
+    match tree {
+        Tree::List(items) | Tree::Tuple(items) => {
+            for (at, item) in items.iter_mut().enumerate() {
+                each_map(item, &below(at.to_string()), visit);
+            }
+        }
+        Tree::Map(entries) => {
+            for (key, item) in entries {
+                let key = as_text(key).map_or_else(|| key.to_string(), str::to_owned);
+                each_map(item, &below(key), visit);
+            }
+            visit(name, tree);
+        }
+        Tree::Value(_) | Tree::Tensor(_) | Tree::StateDict(..) => {}
+    }
+}

@@ -57,7 +57,10 @@ def dcp_saves(
         return begin
 
     def stager(*, on_thread: bool = False, is_shared: bool = False) -> Any:
-        return DefaultStager(StagingOptions(is_cuda, is_shared, on_thread, is_cuda))
+        made = DefaultStager(StagingOptions(is_cuda, is_shared, on_thread, is_cuda))
+        # torch 2.11 closes this after one use, which drops its buffers and makes the next one fail.
+        made._state_dict_stager.close = lambda: None
+        return made
 
     saves = {"DCP": saver(None), "DCP, kept buffers": saver(stager())}
     if overlap:

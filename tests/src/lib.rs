@@ -1,6 +1,7 @@
 //! What the whole-system tests share: a naive model, random layouts, and ways to start processes.
 
 pub mod bucket;
+pub mod cached_listings;
 pub mod conformance;
 pub mod giant;
 pub mod model;
@@ -8,6 +9,7 @@ pub mod process;
 pub mod proxy;
 pub mod random;
 pub mod scenarios;
+pub mod sshfs;
 pub mod trainee;
 
 use std::collections::BTreeMap;

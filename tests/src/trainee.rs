@@ -96,6 +96,28 @@ pub fn save_steps(run: &Path, retention: &Retention, steps: &[u64]) {
     });
 }
 
+/// A job of one rank, which resumes and then saves each step as a version. Returns the step that it
+/// resumed from, and the version that it found there.
+pub fn job_alone(
+    options: &Options,
+    run: &Path,
+    retention: &Retention,
+    saves: impl IntoIterator<Item = (u64, u64)>,
+) -> Result<(u64, u64)> {
+    let comm = Communicator::solo();
+    let (mut checkpointer, mut trainee, resumed) = resumed(options, &comm, run, retention)?;
+    let found = (resumed.step, trainee.whole());
+    for (step, version) in saves {
+        checkpointer.save(step, &trainee.at(version))?.wait()?;
+    }
+    Ok(found)
+}
+
+/// Each step as the version of that number.
+pub fn each(steps: impl IntoIterator<Item = u64>) -> impl Iterator<Item = (u64, u64)> {
+    steps.into_iter().map(|step| (step, step))
+}
+
 pub fn steps_in(run: &Path) -> Vec<u64> {
     shardkeep::ls(run).unwrap().iter().map(|saved| saved.step).collect()
 }

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use shardkeep::{BestMode, Error, ErrorKind, Result, Retention, Schedule, Step};
+use pyo3::types::{PyDict, PyFloat};
+use shardkeep::{BestMode, Error, ErrorKind, Result, Retention, Schedule, State, Step};
 
 use crate::call;
 use crate::communicator::Communicator;
@@ -19,6 +20,9 @@ use crate::report::{Pending, Report};
 pub(crate) struct Checkpointer {
     inner: Open<shardkeep::Checkpointer>,
     comm: Py<Communicator>,
+    /// The latest step that came with a metric. Reading one may wait for a GPU, so it is kept as
+    /// it was given until that step is saved.
+    last_metric: Mutex<Option<(u64, Py<PyAny>)>>,
 }
 
 fn apply(
@@ -45,7 +49,27 @@ fn apply(
     }))
 }
 
+/// The state and the metric of a save. A metric that is no number fails it on all ranks.
+fn contents<'a>(
+    from: &'a Description,
+    metric: Option<&Py<PyAny>>,
+    rank: usize,
+) -> (State<'a>, Option<f64>) {
+    let number = |it| call::callback(|py| py.get_type::<PyFloat>().call1((it,))?.extract());
+    match metric.map(number).transpose() {
+        Ok(metric) => (from.state(rank), metric),
+        Err(error) => (State::failed(error.about("the metric is not a number")), None),
+    }
+}
+
 impl Checkpointer {
+    /// The metric that was given for `step`, now or before.
+    fn metric_of(&self, py: Python<'_>, step: u64, given: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
+        // Dropping an object may run Python code, so the earlier one outlives the lock.
+        let _earlier = given.map(|metric| self.last_metric.lock().replace((step, metric)));
+        self.last_metric.lock().as_ref().filter(|it| it.0 == step).map(|it| it.1.clone_ref(py))
+    }
+
     fn run<T: Send>(
         &self,
         py: Python<'_>,
@@ -78,7 +102,7 @@ impl Checkpointer {
         let (schedule, retention) = fold((Schedule::new(), Retention::new()), policy, apply)?;
         let inner =
             comm.get().run(py, |comm| options.0.checkpointer(comm, run, schedule, retention))?;
-        Ok(Self { inner: Open::new(inner), comm })
+        Ok(Self { inner: Open::new(inner), comm, last_metric: Mutex::default() })
     }
 
     fn resume(
@@ -91,6 +115,7 @@ impl Checkpointer {
             (Some(step), state) => inner.resume_at(step, state),
             (None, state) => inner.resume(state),
         })?;
+        let _earlier = self.last_metric.lock().take();
         Ok((resumed.step, resumed.report.map(Report::from)))
     }
 
@@ -99,13 +124,14 @@ impl Checkpointer {
         py: Python<'_>,
         describe: Py<PyAny>,
         step: u64,
-        metric: Option<f64>,
+        metric: Option<Py<PyAny>>,
         epoch_end: bool,
     ) -> PyResult<(bool, Option<Pending>)> {
-        let (from, step) =
-            (Description::new(describe), Step::new(step).metric(metric).epoch_end(epoch_end));
+        let (from, metric) = (Description::new(describe), self.metric_of(py, step, metric));
+        let step = Step::new(step).epoch_end(epoch_end);
         self.run(py, |inner, comm| {
-            let stepped = inner.step(step, || from.state(comm.rank()))?;
+            let stepped = inner
+                .step_with_late_metric(step, || contents(&from, metric.as_ref(), comm.rank()))?;
             Ok((stepped.stop, stepped.save.map(Pending::of).transpose()?))
         })
     }
@@ -115,10 +141,13 @@ impl Checkpointer {
         py: Python<'_>,
         describe: Py<PyAny>,
         step: u64,
-        metric: Option<f64>,
+        metric: Option<Py<PyAny>>,
     ) -> PyResult<Pending> {
-        let (from, step) = (Description::new(describe), Step::new(step).metric(metric));
-        self.run(py, |inner, comm| Pending::of(inner.save(step, &from.state(comm.rank()))?))
+        let (from, metric) = (Description::new(describe), self.metric_of(py, step, metric));
+        self.run(py, |inner, comm| {
+            let (state, metric) = contents(&from, metric.as_ref(), comm.rank());
+            Pending::of(inner.save(Step::new(step).metric(metric), &state)?)
+        })
     }
 
     /// Collective. Returns whether a stop was asked for too late.

@@ -91,6 +91,14 @@ impl Store for AnyStore {
         self.of(folder)?.list(folder)
     }
 
+    fn relist(&self, folder: &Path) -> Result<Vec<String>> {
+        self.of(folder)?.relist(folder)
+    }
+
+    fn rewrite(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        self.of(path)?.rewrite(path, bytes)
+    }
+
     fn remove(&self, path: &Path) -> Result<()> {
         self.of(path)?.remove(path)
     }

@@ -41,15 +41,13 @@ pub(crate) fn retire<S: Store + ?Sized>(
     marker: &Path,
     is_it: &dyn Fn(&[u8]) -> bool,
 ) -> Result<bool> {
-    if if_there(store.rename(target, marker))?.is_none() {
-        return match store.put(marker, &[]) {
-            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(true),
-            outcome => outcome.map(|()| true),
-        };
+    match if_there(store.read(target, MOST_BYTES))? {
+        Some(bytes) if !is_it(&bytes) => return Ok(false),
+        Some(_) if if_there(store.rename(target, marker))?.is_some() => return Ok(true),
+        _ => {}
     }
-    if if_there(store.read(marker, MOST_BYTES))?.is_none_or(|moved| is_it(&moved)) {
-        return Ok(true);
+    match if_there(store.put(marker, &[])) {
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(true),
+        outcome => outcome.map(|_| true),
     }
-    store.rename(marker, target)?;
-    store.sync_folder(target.parent().unwrap_or(target)).map(|()| false)
 }

@@ -64,6 +64,17 @@ pub trait Store: Files {
     /// The names in a folder, in no particular order.
     fn list(&self, folder: &Path) -> Result<Vec<String>>;
 
+    /// As `list`, but first expires any listing that this host has cached. That takes a change to
+    /// the folder's times, so on a read-only mount the names may still be out of date.
+    fn relist(&self, folder: &Path) -> Result<Vec<String>> {
+        self.list(folder)
+    }
+
+    /// Replaces the content of a small file with as many bytes. `NotFound` if it has been removed.
+    fn rewrite(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        claims::fill(&*self.reopen(path)?, bytes)
+    }
+
     /// Removes a file, if it is there.
     fn remove(&self, path: &Path) -> Result<()>;
 
@@ -93,6 +104,9 @@ pub trait Store: Files {
 
     /// Removes the target, and leaves `marker` in its place. Returns false, with the target still
     /// there, if `is_it` refuses its content.
+    ///
+    /// A file system cannot check and rename in one step. There the target becomes the marker, and
+    /// may be one that was promoted after the check, so the caller must read the marker.
     fn retire(&self, target: &Path, marker: &Path, is_it: &dyn Fn(&[u8]) -> bool) -> Result<bool> {
         claims::retire(self, target, marker, is_it)
     }

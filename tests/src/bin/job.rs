@@ -12,7 +12,8 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let folder = Path::new(&arguments[1]);
     match arguments[0].as_str() {
-        "endless" => endless(folder),
+        "endless" => endless(Communicator::mpi()?, folder, 7 << 20),
+        "endless-alone" => endless(Communicator::solo(), folder, 100),
         "preemptible" => preemptible(folder),
         "overlap" => overlap(folder, mpi::Threading::Multiple),
         "funneled" => overlap(folder, mpi::Threading::Funneled),
@@ -32,11 +33,10 @@ fn signal_self(signal: i32) {
 }
 
 /// Saves every step until it is killed, and says what is durable.
-fn endless(run: &Path) -> Result<()> {
-    let comm = Communicator::mpi()?;
+fn endless(comm: Communicator, run: &Path, len: usize) -> Result<()> {
     let mut checkpointer =
         Checkpointer::new(&comm, run, Schedule::new(), Retention::new().keep_last(2))?;
-    let mut trainee = Trainee::new(&comm, 7 << 20);
+    let mut trainee = Trainee::new(&comm, len);
     let resumed = checkpointer.resume(&mut trainee.state())?;
     assert_eq!(
         (trainee.whole(), resumed.report.map_or(0, |report| report.notes.len())),

@@ -194,7 +194,9 @@ def _step(step: SupportsIndex) -> int:
     return number
 
 
-def _metric(metric: Any) -> float | None:
-    return (
-        None if metric is None else float(metric.detach() if hasattr(metric, "detach") else metric)
-    )
+def _metric(metric: Any) -> Any:
+    """The metric as it is now, without reading it: that waits for a GPU, so only a save does."""
+    if hasattr(metric, "detach"):
+        metric = metric.detach()
+        return metric.clone() if hasattr(metric, "clone") else metric
+    return metric.copy() if hasattr(metric, "copy") else metric

@@ -3,7 +3,6 @@
 //! A claim is an empty file that later becomes the manifest. A newer writer revokes older claims, so
 //! a writer that has been superseded has nothing left to promote.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -12,7 +11,7 @@ use shardkeep_store::{in_parallel, is_absent};
 
 use super::folder::Folder;
 use super::generation::Lineage;
-use super::names::{MANIFEST, Marker, data_id, data_name, save_id};
+use super::names::{MANIFEST, Marker, data_id, data_name, nonce, save_id};
 use super::sight::{Patience, unshared};
 use super::survey::{Condition, Entry};
 use super::verify::read_back;
@@ -33,8 +32,11 @@ pub fn publish(
     lineage: Lineage,
 ) -> Result<Report> {
     let folder = Folder { store: &*team.options.store, path };
+    let timeout = team.options.timeout;
     let (id, is_new, first_path) = team.on_first(|| {
-        Claim::take(folder, lineage).map(|it| (it.id, it.is_new, path.as_os_str().to_owned()))
+        let claim =
+            Claim::take(folder, lineage, timeout).map_err(|it| lineage.explain(folder, it))?;
+        Ok((claim.id, claim.is_new, path.as_os_str().to_owned()))
     })?;
     // A relative path may have been anchored in another working folder on each rank.
     let path = if team.options.shared.through_first { Path::new(&first_path) } else { path };
@@ -53,8 +55,7 @@ pub fn publish(
     }
 
     team.aftermath = Some("the folder holds either the new checkpoint or the earlier one, whole");
-    let (mut is_settled, timeout) = (team.rank() != 0, team.options.timeout);
-    let is_alone = team.size() == 1;
+    let (mut is_settled, is_alone) = (team.rank() != 0, team.size() == 1);
     let committed = team.reduce(files, joined, |files| {
         is_settled = true;
         files
@@ -85,7 +86,7 @@ pub(crate) fn now_ms() -> u64 {
 /// The id of the committed save, and the folder's names. A damaged manifest of ours has no id, and
 /// may be replaced.
 fn committed(folder: Folder<'_>) -> Result<(Option<SaveId>, Vec<String>)> {
-    match folder.examine()? {
+    match folder.reexamine()? {
         (Condition::Committed { summary, .. }, names) => Ok((Some(summary.commit.id), names)),
         (Condition::Unreadable(error), _) if error.kind() != ErrorKind::Corrupt => Err(error),
         (Condition::Foreign, _) => Err(Error::invalid(format!(
@@ -106,9 +107,9 @@ struct Claim<'a> {
 
 impl<'a> Claim<'a> {
     /// Takes the folder's next generation, and fences off older writers.
-    fn take(folder: Folder<'a>, lineage: Lineage) -> Result<Self> {
+    fn take(folder: Folder<'a>, lineage: Lineage, timeout: Duration) -> Result<Self> {
         ensure!(!folder.path.as_os_str().is_empty(), "the checkpoint's path is empty");
-        let is_run = folder.survey()?.iter().any(Entry::is_checkpoint);
+        let is_run = folder.survey(&folder.relist()?)?.iter().any(Entry::is_checkpoint);
         ensure!(
             !is_run,
             "{} is a run folder, whose checkpoints one of its own would hide",
@@ -121,7 +122,8 @@ impl<'a> Claim<'a> {
             folder.parent().path.display()
         );
         lineage.check(folder)?;
-        let is_new = folder.make()?;
+        let (is_new, patience) =
+            (folder.make()?, Patience::new(folder.store, folder.path, timeout));
         for _ in 0..CLAIM_ATTEMPTS {
             let (committed, names) = committed(folder)?;
             let latest = names
@@ -130,10 +132,9 @@ impl<'a> Claim<'a> {
                 .chain(committed)
                 .max()
                 .unwrap_or_default();
-            let nonce = RandomState::new().hash_one(std::process::id()) as u32;
-            let id = SaveId { generation: latest.generation.saturating_add(1), nonce };
+            let id = SaveId { generation: latest.generation.saturating_add(1), nonce: nonce() };
             let claim = Self { folder, lineage, id, is_new };
-            if !folder.create(&Marker::Pending.name(id), &[])? {
+            if !patience.create(folder, &Marker::Pending.name(id), &[])? {
                 continue;
             }
             if claim.fence().map_err(|error| claim.give_up(error))? {
@@ -147,7 +148,7 @@ impl<'a> Claim<'a> {
     /// Drops older claims. Returns false if a newer writer has come meanwhile.
     fn fence(&self) -> Result<bool> {
         let claims: Vec<_> =
-            self.folder.list()?.iter().filter_map(|name| Marker::Pending.id(name)).collect();
+            self.folder.relist()?.iter().filter_map(|name| Marker::Pending.id(name)).collect();
         self.lineage.check(self.folder)?;
         for &older in claims.iter().filter(|&&other| other < self.id) {
             self.folder.fence_off(older)?;
@@ -165,11 +166,13 @@ impl<'a> Claim<'a> {
         }
         let (Folder { store, path }, rank) = (self.folder, team.rank());
         let claim = path.join(Marker::Pending.name(self.id));
-        let unseen =
-            match Patience::new(store, path, team.options.timeout).open(store, &claim, None) {
-                Err(error) if is_absent(&error) => Ok(Some(rank)),
-                opened => opened.map(|_| None).map_err(|error| Error::io("open", &claim, error)),
-            };
+        let patience = Patience::new(store, path, team.options.timeout);
+        let is_dropped =
+            || rank == 0 || store.open(&path.join(Marker::Dropped.name(self.id))).is_ok();
+        let unseen = match patience.open(store, &claim, None, is_dropped) {
+            Err(error) if is_absent(&error) => Ok(Some(rank)),
+            opened => opened.map(|_| None).map_err(|error| Error::io("open", &claim, error)),
+        };
         team.reduce(unseen, Option::or, |unseen| {
             let seen = unseen.and_then(|it| it.map_or(Ok(()), |rank| Err(unshared(rank, &claim))));
             seen.map_err(|error| self.give_up(error))
@@ -184,21 +187,25 @@ impl<'a> Claim<'a> {
         timeout: Duration,
     ) -> Result<(u64, Vec<String>)> {
         let Folder { store, path } = self.folder;
-        let mut names = self.folder.list()?;
+        let mut names = self.folder.relist()?;
         names.sort_unstable();
         // A listing on a network file system may lag more than opening by name does.
         let unlisted = files.iter().filter(|file| names.binary_search(&file.name).is_err());
         let patience = Patience::new(store, path, timeout);
+        let pending = path.join(Marker::Pending.name(self.id));
+        let is_dropped = || store.open(&pending).is_err_and(|error| is_absent(&error));
         in_parallel(unlisted.map(|file| path.join(&file.name)).collect(), |file| {
-            patience.open(store, &file, None).map(drop).map_err(|error| match is_absent(&error) {
-                true => unshared(0, &file),
-                false => Error::io("open", &file, error),
-            })
+            patience.open(store, &file, None, is_dropped).map(drop).map_err(
+                |error| match is_absent(&error) {
+                    true => unshared(0, &file),
+                    false => Error::io("open", &file, error),
+                },
+            )
         })?;
         files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let commit = Commit { id: self.id, ..self.lineage.commit(self.folder, now_ms())? };
         let manifest = Manifest { commit, catalog: catalog.clone(), files };
-        let (bytes, pending) = (manifest.encode()?, path.join(Marker::Pending.name(self.id)));
+        let bytes = manifest.encode()?;
 
         // The data files' names must be durable before a manifest that lists them can be.
         self.folder.sync()?;
@@ -214,7 +221,7 @@ impl<'a> Claim<'a> {
 
     /// For when no rank is writing.
     fn give_up(&self, error: Error) -> Error {
-        self.abandon(error, true)
+        self.lineage.explain(self.folder, self.abandon(error, true))
     }
 
     /// Removes this save's files, if it is certain that no manifest names them. Unless all ranks
@@ -239,7 +246,7 @@ impl<'a> Claim<'a> {
             if !have_stopped {
                 folder.abort_uploads(self.id);
             }
-            let names = folder.list()?;
+            let names = folder.relist()?;
             // A power cut must not bring back the claim, or lose its marker, before the data has gone.
             folder.sync()?;
             folder.remove_all(names.iter().filter(|name| data_id(name) == Some(self.id)))?;

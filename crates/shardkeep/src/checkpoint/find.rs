@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use shardkeep_store::Store;
 
 use super::folder::Folder;
-use super::names::{BEST, MANIFEST, is_desktop_file, is_unsettled};
+use super::names::{BEST, MANIFEST, is_desktop_file, is_unsettled, step_name};
+use super::scan::{ATTEMPTS, Run, changing};
 use super::survey::{Condition, Entry, ranked};
 use crate::{Error, ErrorKind, Result};
 
@@ -21,7 +22,7 @@ pub(super) fn is_foreign(name: &str) -> bool {
 enum Found {
     One(PathBuf),
     /// A run's checkpoints, by step. There is at least one.
-    Run(Vec<Entry>),
+    Run(Run),
 }
 
 fn find(folder: Folder<'_>) -> Result<Found> {
@@ -30,7 +31,7 @@ fn find(folder: Folder<'_>) -> Result<Found> {
         return Ok(Found::One(folder.path.to_owned()));
     }
     if folder.path.ends_with(BEST) && names.is_empty() {
-        let entries = folder.parent().survey()?;
+        let entries = folder.parent().scan()?.entries;
         let none = || {
             Error::new(
                 ErrorKind::NotFound,
@@ -39,26 +40,40 @@ fn find(folder: Folder<'_>) -> Result<Found> {
         };
         return Ok(Found::One(ranked(&entries, None).first().ok_or_else(none)?.path.clone()));
     }
-    let entries: Vec<_> = folder.survey()?.into_iter().filter(Entry::is_checkpoint).collect();
-    if entries.is_empty() { Err(not_found(folder)) } else { Ok(Found::Run(entries)) }
+    let mut run = folder.scan()?;
+    run.check_not_emptied(folder)?;
+    run.entries.retain(Entry::is_checkpoint);
+    if run.entries.is_empty() { Err(not_found(folder)) } else { Ok(Found::Run(run)) }
 }
 
 /// `path` if it is a checkpoint, and otherwise the checkpoints of the run there, by step.
 pub fn checkpoints_in(store: &dyn Store, path: &Path) -> Result<Vec<PathBuf>> {
     Ok(match find(Folder { store, path })? {
         Found::One(path) => vec![path],
-        Found::Run(entries) => entries.into_iter().map(|entry| entry.path).collect(),
+        Found::Run(run) => run.entries.into_iter().map(|entry| entry.path).collect(),
     })
 }
 
-/// The checkpoint that a folder stands for, and notes on any that had to be passed over.
-pub(crate) fn newest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>)> {
-    let entries = match find(folder)? {
+/// The checkpoint that a folder stands for, notes on any that had to be passed over, and its manifest.
+pub(crate) fn newest_manifest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>, Vec<u8>)> {
+    for _ in 0..ATTEMPTS {
+        let (path, notes) = newest(folder)?;
+        match manifest_of(folder.at(&path)) {
+            // It has just been pruned, so the run has a newer one.
+            Err(error) if error.kind() == ErrorKind::NotFound && path != folder.path => {}
+            bytes => return Ok((path, notes, bytes?)),
+        }
+    }
+    Err(changing(folder))
+}
+
+fn newest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>)> {
+    let (lost_step, entries) = match find(folder)? {
         Found::One(path) => return Ok((path, Vec::new())),
-        Found::Run(entries) => entries,
+        Found::Run(run) => (run.lost_step(), run.entries),
     };
     let newest = entries.iter().max_by_key(|entry| entry.order()).expect("a run has a checkpoint");
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(lost_step.map(|step| lost(folder, step)));
     for entry in &entries {
         match &entry.condition {
             // Its place in the order is lost, so its step has to tell whether it was the newest.
@@ -73,6 +88,11 @@ pub(crate) fn newest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>)> {
     }
     notes.extend(passed_over(&entries, newest));
     Ok((newest.path.clone(), notes))
+}
+
+/// Says that the step which `run` committed last is no longer there.
+pub(crate) fn lost(run: Folder<'_>, step: u64) -> String {
+    format!("{} was committed last, but has been removed", run.path.join(step_name(step)).display())
 }
 
 /// A note if `newest` is not the highest step, as after a rollback.
@@ -92,6 +112,10 @@ pub(crate) fn manifest_of(folder: Folder<'_>) -> Result<Vec<u8>> {
         Some(bytes) => Ok(bytes),
         None => match folder.examine()?.0 {
             Condition::Unreadable(error) => Err(error),
+            Condition::Committed { displaced_to, .. } => {
+                let name = displaced_to.as_deref().unwrap_or(MANIFEST);
+                folder.read(name)?.ok_or_else(|| changing(folder))
+            }
             _ => Err(not_found(folder)),
         },
     }

@@ -44,7 +44,16 @@ impl<'a> Folder<'a> {
 
     /// A folder that is not there is empty, and so is one with only a file manager's files.
     pub(crate) fn list(&self) -> Result<Vec<String>> {
-        let names = if_there(self.store.list(self.path), "list", self.path)?.unwrap_or_default();
+        self.names_in(self.store.list(self.path))
+    }
+
+    /// As `list`, for a decision that a cached listing could make wrong.
+    pub(crate) fn relist(&self) -> Result<Vec<String>> {
+        self.names_in(self.store.relist(self.path))
+    }
+
+    fn names_in(&self, listing: std::io::Result<Vec<String>>) -> Result<Vec<String>> {
+        let names = if_there(listing, "list", self.path)?.unwrap_or_default();
         Ok(names.into_iter().filter(|name| !is_desktop_file(name)).collect())
     }
 
@@ -92,6 +101,11 @@ impl<'a> Folder<'a> {
 
     pub(crate) fn sync(&self) -> Result<()> {
         self.store.sync_folder(self.path).map_err(|error| Error::io("sync", self.path, error))
+    }
+
+    /// As `sync`, where another job may have pruned the folder.
+    pub(crate) fn sync_if_there(&self) -> Result<()> {
+        if_there(self.store.sync_folder(self.path), "sync", self.path).map(drop)
     }
 
     /// The bytes of the manifest of that name, if there is one.

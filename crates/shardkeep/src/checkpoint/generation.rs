@@ -3,12 +3,17 @@
 //! A job creates its generation's file and then drops the claims that it finds. A writer creates its
 //! claim and then looks for a higher generation. So one of the two always sees the other.
 
+use std::collections::BTreeSet;
+
 use shardkeep_format::{Commit, Manifest};
-use shardkeep_store::in_parallel;
+use shardkeep_store::{if_there, in_parallel};
 
 use super::folder::Folder;
-use super::names::{MANIFEST, Marker, generation_name, generation_of, step_of};
-use super::survey::Entry;
+use super::names::{MANIFEST, Marker, generation_name, step_of};
+use super::record::{History, Record, last_commit};
+use super::scan::Run;
+use super::sight::Patience;
+use super::survey::{Condition, Entry, Order};
 use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
@@ -39,11 +44,22 @@ impl Lineage {
         }
     }
 
+    /// A writer that has lost its run may find its files gone, which is not the store's fault.
+    pub(super) fn explain(&self, folder: Folder<'_>, error: Error) -> Error {
+        let checked = (error.kind() == ErrorKind::Storage).then(|| self.check(folder));
+        checked
+            .and_then(Result::err)
+            .filter(|it| it.kind() == ErrorKind::Superseded)
+            .unwrap_or(error)
+    }
+
     /// The commit for `folder`, without its id.
     pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
         match *self {
             Self::Kept(commit) if commit.sequence > 0 => Ok(commit),
             Self::Owner(commit) => {
+                // A successor drops only the claims that its listings show.
+                self.check(folder)?;
                 // Plain saves into the run count on from the owner's, so the owner counts on from them.
                 let (generation, last) = latest_in(folder.parent())?;
                 let next =
@@ -67,21 +83,20 @@ impl Lineage {
 /// The highest generation and sequence in a run. It reads only the start of each manifest, since a
 /// run may have thousands; a damaged number can only put the next commit further ahead.
 fn latest_in(run: Folder<'_>) -> Result<(u64, u64)> {
-    let steps = run.list()?.into_iter().filter(|name| step_of(name).is_some());
+    let (names, records) = run.records(None)?;
+    let recorded = last_commit(&records).map(|(generation, sequence, _)| (generation, sequence));
+    let steps = names.into_iter().filter(|name| step_of(name).is_some());
     let places = in_parallel(steps.collect(), |name| {
         let start = run.at(&run.path.join(name)).read_start(MANIFEST, 256)?;
         let commit = start.and_then(|start| Manifest::peek_commit(&start)).unwrap_or_default();
         Ok((commit.run_generation, commit.sequence))
     });
-    places.map(|all| all.into_iter().max().unwrap_or_default())
-}
-
-fn generations(run: Folder<'_>) -> Result<Vec<u64>> {
-    Ok(run.list()?.iter().filter_map(|name| generation_of(name)).collect())
+    places.map(|all| all.into_iter().chain(recorded).max().unwrap_or_default())
 }
 
 pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {
-    match generations(run)?.into_iter().all(|other| other <= generation) {
+    // If the latest is a lower one, the run was emptied and another job has started it over.
+    match run.records(Some(generation))?.1.last().is_none_or(|it| it.generation == generation) {
         true => Ok(()),
         false => Err(Error::new(
             ErrorKind::Superseded,
@@ -90,35 +105,66 @@ pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {
     }
 }
 
-/// The latest generation, and the step that its job resumed from, which its file has as text.
-pub(crate) fn latest_start(run: Folder<'_>) -> Result<Option<(u64, u64)>> {
-    let Some(generation) = generations(run)?.into_iter().max() else { return Ok(None) };
-    let text = run.read_start(&generation_name(generation), 32)?.unwrap_or_default();
-    let step = str::from_utf8(&text).ok().and_then(|text| text.strip_suffix('\n')?.parse().ok());
-    Ok(step.map(|step| (generation, step)))
+/// Writes a durable commit into the generation file of its job, which resumed from `start`.
+pub(crate) fn record_commit(run: Folder<'_>, start: u64, order: Order) -> Result<()> {
+    let (generation, history) = (order.0, History::Committed(order));
+    let bytes = Record { generation, start: Some(start), history }.encode();
+    let name = generation_name(generation);
+    let path = run.path.join(&name);
+    let rewritten = if_there(run.store.rewrite(&path, &bytes));
+    if rewritten.map_err(|error| Error::io("write", &path, error))?.is_none() {
+        // Unless a successor has removed the file, somebody has emptied the run.
+        check_owner(run, generation)?;
+        run.create(&name, &bytes)?;
+        run.sync()?;
+    }
+    Ok(())
 }
 
-/// Takes the run's next generation, for a job that continues from `step`. No save of an earlier
-/// generation can commit after this. `surveyed` is what the caller has just found in the run.
-pub(crate) fn take_over(run: Folder<'_>, surveyed: &[Entry], step: u64) -> Result<u64> {
+/// Takes the generation after those in `scanned`, for a job that resumed from `start`. No save of an
+/// earlier one can commit after this. `None` if another job took it first.
+pub(crate) fn take_over(
+    run: Folder<'_>,
+    scanned: &Run,
+    start: Option<u64>,
+    patience: Patience,
+) -> Result<Option<u64>> {
     run.make()?;
-    let known = generations(run)?;
-    let latest = known.iter().copied().chain(surveyed.iter().map(Entry::generation)).max();
-    let mut generation = latest.unwrap_or(0).saturating_add(1);
-    while !run.create(&generation_name(generation), format!("{step}\n").as_bytes())? {
-        generation = generation
-            .checked_add(1)
-            .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
+    let recorded = scanned.records.iter().map(|it| it.generation);
+    let latest = recorded.chain(scanned.entries.iter().map(Entry::generation)).max();
+    let generation = (latest.unwrap_or(0).checked_add(1))
+        .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
+    let record = Record { generation, start, history: history_of(run, scanned, start)? };
+    if !patience.create(run, &generation_name(generation), &record.encode())? {
+        return Ok(None);
     }
     run.sync()?;
-    let entries = run.survey()?;
-    // Checked after the listing, so that none of the listed claims is a newer job's.
+    let Run { entries, records } = run.scan()?;
     check_owner(run, generation)?;
     for entry in entries.iter().filter(|entry| !entry.is_link) {
-        for id in entry.names.iter().filter_map(|name| Marker::Pending.id(name)) {
-            run.at(&entry.path).fence_off(id)?;
+        let folder = run.at(&entry.path);
+        let relisted = matches!(entry.condition, Condition::Vacant).then(|| folder.relist());
+        let names = relisted.transpose()?.unwrap_or_else(|| entry.names.clone());
+        let claims = Vec::from_iter(names.iter().filter_map(|name| Marker::Pending.id(name)));
+        if !claims.is_empty() {
+            // Checked after the listing, so that none of the listed claims is a newer job's.
+            check_owner(run, generation)?;
         }
+        claims.into_iter().try_for_each(|id| folder.fence_off(id))?;
     }
-    run.remove_all(known.into_iter().map(generation_name))?;
-    Ok(generation)
+    let earlier = scanned.records.iter().chain(&records).map(|it| it.generation);
+    let earlier = BTreeSet::from_iter(earlier.filter(|&other| other < generation));
+    run.remove_all(earlier.into_iter().map(generation_name))?;
+    Ok(Some(generation))
+}
+
+/// What a new generation's file carries on from the earlier ones.
+fn history_of(run: Folder<'_>, scanned: &Run, start: Option<u64>) -> Result<History> {
+    let newest = scanned.entries.iter().max_by_key(|entry| entry.order());
+    // Its job may have died just before it synced the commit.
+    if let Some(newest) = newest.filter(|entry| entry.order().is_some() && !entry.is_link) {
+        run.at(&newest.path).sync_if_there()?;
+    }
+    let last = scanned.newest().or(last_commit(&scanned.records)).or(start.map(|it| (0, 0, it)));
+    Ok(last.map_or(History::NeverCommitted, History::Committed))
 }

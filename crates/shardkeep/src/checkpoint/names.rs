@@ -1,5 +1,7 @@
 //! The names of the files in a checkpoint and in a run. A name that parses here is one that we wrote.
 
+use std::hash::{BuildHasher, RandomState};
+
 use shardkeep_format::SaveId;
 
 /// The file whose arrival commits a checkpoint.
@@ -36,8 +38,22 @@ impl Marker {
     }
 
     pub(crate) fn id(self, name: &str) -> Option<SaveId> {
-        name.strip_prefix("manifest.")?.strip_suffix(self.suffix())?.parse().ok()
+        let id = name.strip_prefix("manifest.")?.strip_suffix(self.suffix())?;
+        let is_nonce = |text: &str| text.len() == 8 && u32::from_str_radix(text, 16).is_ok();
+        match (self, id.split_once('.')) {
+            (Self::Dropped, Some((id, nonce))) if is_nonce(nonce) => id.parse().ok(),
+            _ => id.parse().ok(),
+        }
     }
+}
+
+/// The `Dropped` marker of one removal. No other has its name, so its content never changes.
+pub(crate) fn retired_name(id: SaveId) -> String {
+    format!("manifest.{id}.{:08x}{}", nonce(), Marker::Dropped.suffix())
+}
+
+pub(crate) fn nonce() -> u32 {
+    RandomState::new().hash_one(std::process::id()) as u32
 }
 
 pub(crate) fn data_name(rank: usize, id: SaveId, part: usize) -> String {

@@ -1,41 +1,73 @@
 //! Removing a checkpoint, and what dead saves left. Only files with our names are touched.
 
-use shardkeep_format::{Manifest, SaveId};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use shardkeep_format::{FormatError, Manifest, SaveId};
 
 use super::dcp_marker::{DCP_MARKER, has_dcp_marker};
 use super::folder::Folder;
-use super::names::{MANIFEST, Marker, data_id, save_id};
+use super::names::{MANIFEST, Marker, data_id, retired_name, save_id};
 use super::survey::{Condition, Entry};
 use crate::{Error, Result};
 
 impl Folder<'_> {
     /// Removes the checkpoint that `entry` saw here. Returns false if another has replaced it.
     pub(crate) fn remove_checkpoint(&self, entry: &Entry) -> Result<bool> {
+        // An earlier manifest in a marker would count again, once this one has gone.
+        if entry.names.iter().any(|name| Marker::Dropped.id(name).is_some()) {
+            self.remove_leftovers(&entry.names)?;
+            self.sync_if_there()?;
+        }
         let seen = entry.summary().map(|summary| summary.commit.id);
-        let newest = || entry.names.iter().filter_map(|name| data_id(name)).max();
-        let dropped = Marker::Dropped.name(seen.or_else(newest).unwrap_or_default());
-        let is_it =
-            |bytes: &[u8]| Manifest::summarise(bytes).map_or(true, |it| Some(it.commit.id) == seen);
+        let is_settled = |&id: &SaveId| !entry.names.contains(&Marker::Pending.name(id));
+        let newest =
+            || entry.names.iter().filter_map(|name| data_id(name)).filter(is_settled).max();
+        let dropped = retired_name(seen.or_else(newest).unwrap_or_default());
+        // The entry's names may have been cached while the checkpoint was still being written.
+        let names = RefCell::new(BTreeSet::from_iter(entry.names.iter().cloned()));
+        let is_it = |bytes: &[u8]| match Manifest::summarise(bytes) {
+            Ok(summary) if Some(summary.commit.id) == seen => {
+                let files = Manifest::decode(bytes).map(|it| it.files).unwrap_or_default();
+                names.borrow_mut().extend(files.into_iter().map(|file| file.name));
+                true
+            }
+            Ok(_) => false,
+            Err(error) => matches!(error, FormatError::Invalid(_)),
+        };
         // The manifest goes first and at once, so no reader ever sees half a checkpoint.
         let manifest = self.path.join(MANIFEST);
         let retired = self.store.retire(&manifest, &self.path.join(&dropped), &is_it);
         if !retired.map_err(|error| Error::io("remove", &manifest, error))? {
             return Ok(false);
         }
-        self.remove_leftovers(&[&entry.names[..], &[dropped]].concat())?;
-        Ok(true)
+        let (condition, later) = self.reexamine()?;
+        let mut names = names.into_inner();
+        names.insert(dropped);
+        self.clean(&Vec::from_iter(names), &later, &condition)?;
+        Ok(!matches!(condition, Condition::Committed { .. }))
     }
 
     /// Whether `entry` saw files that neither its checkpoint nor a save in progress needs.
     pub(crate) fn has_leftovers(entry: &Entry) -> bool {
-        !entry.is_link && !leftovers(&entry.names, &entry.names, &entry.condition).is_empty()
+        let is_displaced =
+            matches!(entry.condition, Condition::Committed { displaced_to: Some(_), .. });
+        let has_any = || !leftovers(&entry.names, &entry.names, &entry.condition).is_empty();
+        !entry.is_link && (is_displaced || has_any())
     }
 
     /// Removes the leftovers among `names`, an earlier listing, and then the folder if it is empty.
     pub(crate) fn remove_leftovers(&self, names: &[String]) -> Result<()> {
         // A save has its claim before its data, and keeps it until it is the manifest. So it shows
         // in this later listing, or else in the manifest, which is read after that.
-        let (condition, later) = self.examine()?;
+        let (condition, later) = self.reexamine()?;
+        self.clean(names, &later, &condition)
+    }
+
+    fn clean(&self, names: &[String], later: &[String], condition: &Condition) -> Result<()> {
+        if let Condition::Committed { summary, displaced_to: Some(marker), .. } = condition {
+            return self.put_back(summary.commit.id, marker);
+        }
         // A save in progress would find the marker there, and rely on it.
         if matches!(condition, Condition::Vacant)
             && later.iter().any(|name| name == DCP_MARKER)
@@ -44,12 +76,12 @@ impl Folder<'_> {
         {
             self.remove(DCP_MARKER)?;
         }
-        let (data, markers): (Vec<_>, Vec<_>) = leftovers(names, &later, &condition)
+        let (data, markers): (Vec<_>, Vec<_>) = leftovers(names, later, condition)
             .into_iter()
             .partition(|name| data_id(name).is_some());
         for group in [data, markers].iter().filter(|group| !group.is_empty()) {
             // What made these files needless must be durable before their removal is.
-            self.sync()?;
+            self.sync_if_there()?;
             self.remove_all(group)?;
         }
         // This fails, as it should, unless the folder is empty.

@@ -13,7 +13,7 @@ use shardkeep_format::{Catalog, Chunk, ChunkIndex, ChunkKey, Manifest};
 use shardkeep_layout::Region;
 use shardkeep_store::{FileReader, Files, if_there, is_absent};
 
-use super::find::{manifest_of, newest};
+use super::find::newest_manifest;
 use super::folder::Folder;
 use super::names::MANIFEST;
 use super::sight::{Patience, unshared};
@@ -33,6 +33,8 @@ pub struct Checkpoint {
     folder: PathBuf,
     store: Arc<dyn Files>,
     patience: Patience,
+    /// Only rank 0 has. For the others, a missing manifest may be one that they do not see yet.
+    has_seen_manifest: bool,
     /// The first file that this rank did not find.
     unseen: OnceLock<usize>,
     /// Held while a file's index is fetched, so that the workers that need it make one request.
@@ -53,8 +55,7 @@ impl Checkpoint {
     pub fn open(team: &mut Team<'_>, path: &Path) -> Result<Self> {
         let store = team.options.store.clone();
         let (chosen, notes, bytes): (Option<OsString>, _, Vec<u8>) = team.on_first(|| {
-            let (folder, notes) = newest(Folder { store: &*store, path })?;
-            let bytes = manifest_of(Folder { store: &*store, path: &folder })?;
+            let (folder, notes, bytes) = newest_manifest(Folder { store: &*store, path })?;
             Ok(((folder != path).then(|| folder.into()), notes, bytes))
         })?;
         // A rank that names the checkpoint itself keeps its own way to it.
@@ -62,7 +63,7 @@ impl Checkpoint {
         team.reach(&folder);
         let checkpoint = Self::decode(team, folder, &bytes)?;
         team.phase("open");
-        Ok(Self { notes, ..checkpoint })
+        Ok(Self { notes, has_seen_manifest: team.rank() == 0, ..checkpoint })
     }
 
     pub(super) fn decode(team: &Team<'_>, folder: PathBuf, manifest: &[u8]) -> Result<Self> {
@@ -91,6 +92,7 @@ impl Checkpoint {
             folder,
             store,
             patience,
+            has_seen_manifest: false,
             unseen,
             fetching,
             files_by_rank,
@@ -202,8 +204,9 @@ impl Source for Checkpoint {
             return Ok(file.clone());
         }
         let (entry, path) = (&self.manifest.files[number], self.file_path(number));
+        let is_removed = || self.has_seen_manifest && !self.is_current();
         let file: Arc<dyn FileReader> =
-            match self.patience.open(&*self.store, &path, Some(entry.size)) {
+            match self.patience.open(&*self.store, &path, Some(entry.size), is_removed) {
                 Ok(file) => file.into(),
                 Err(error) if is_absent(&error) => return Err(self.missing(number)),
                 Err(error) => return Err(Error::io("open", &path, error)),

@@ -3,15 +3,21 @@
 use std::path::PathBuf;
 
 use shardkeep_format::{Manifest, Summary};
-use shardkeep_store::in_parallel;
+use shardkeep_store::{in_parallel, is_absent};
 
+use super::displaced::Markers;
 use super::folder::Folder;
 use super::names::{MANIFEST, Marker, data_id, has_unexplained_data, step_of};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) enum Condition {
-    /// `is_marked` if a resume found its data damaged.
-    Committed { summary: Summary, is_marked: bool },
+    Committed {
+        summary: Summary,
+        /// A resume found its data damaged.
+        is_marked: bool,
+        /// The marker that holds its manifest, if a pruner renamed that by mistake.
+        displaced_to: Option<String>,
+    },
     /// A checkpoint whose manifest is damaged or lost, or comes from a later release.
     Unreadable(Error),
     /// Its manifest is another program's.
@@ -31,48 +37,100 @@ pub(crate) struct Entry {
     pub(crate) is_link: bool,
 }
 
+/// A commit's generation, sequence and step. It is higher for a later commit.
+pub(crate) type Order = (u64, u64, u64);
+
+/// A manifest may be renamed between a listing and a read, or during the listing.
+const LOOKS: usize = 3;
+
 impl Folder<'_> {
-    /// Its condition, and the names in it.
+    /// Its condition, and the names in it. If it has a manifest, they may come from a cache.
     pub(crate) fn examine(&self) -> Result<(Condition, Vec<String>)> {
+        self.examine_from(self.list()?, true)
+    }
+
+    /// As `examine`, with names that are up to date.
+    pub(crate) fn reexamine(&self) -> Result<(Condition, Vec<String>)> {
+        self.examine_from(self.relist()?, false)
+    }
+
+    fn examine_from(
+        &self,
+        mut names: Vec<String>,
+        may_be_cached: bool,
+    ) -> Result<(Condition, Vec<String>)> {
         let has_data = |names: &[String]| names.iter().any(|name| data_id(name).is_some());
-        let looks_lost = |names: &[String]| {
-            has_unexplained_data(names) && !names.iter().any(|it| it == MANIFEST)
-        };
-        let names = self.list()?;
-        let condition = match self.summary() {
-            Ok(Some(summary)) => {
+        let mut look = 1;
+        loop {
+            let committed = |summary: Summary, displaced_to| {
                 let is_marked = names.contains(&Marker::Damaged.name(summary.commit.id));
-                Condition::Committed { summary, is_marked }
-            }
-            // Listed twice, because a listing may miss both names of a file that is being renamed.
-            Ok(None) if looks_lost(&names) && looks_lost(&self.list()?) => Condition::Unreadable(
-                Error::damaged(self.path, format!("it has data files, but {MANIFEST} is missing")),
-            ),
-            Ok(None) => Condition::Vacant,
-            Err(error)
-                if error.kind() == ErrorKind::Corrupt
-                    && !has_data(&names)
-                    && !self.has_our_magic() =>
-            {
-                Condition::Foreign
-            }
-            Err(error) if error.kind() == ErrorKind::Storage => return Err(error),
-            Err(error) => Condition::Unreadable(error),
-        };
-        Ok((condition, names))
+                Condition::Committed { summary, is_marked, displaced_to }
+            };
+            let condition = match self.summary() {
+                Ok(Some(summary)) => committed(summary, None),
+                Ok(None) => match self.read_markers(&names)? {
+                    Markers { displaced: Some((summary, name)), .. } => {
+                        committed(summary, Some(name))
+                    }
+                    Markers { have_changed, .. } => {
+                        let is_doubtful = have_changed
+                            || names.iter().any(|name| name == MANIFEST)
+                            || has_unexplained_data(&names)
+                            || may_be_cached && look == 1 && has_data(&names);
+                        if is_doubtful && look < LOOKS {
+                            (names, look) = (self.relist()?, look + 1);
+                            continue;
+                        }
+                        self.without_manifest(&names)?
+                    }
+                },
+                Err(error)
+                    if error.kind() == ErrorKind::Corrupt
+                        && !has_data(&names)
+                        && !self.may_be_our_manifest() =>
+                {
+                    Condition::Foreign
+                }
+                Err(error) if error.kind() == ErrorKind::Storage => return Err(error),
+                Err(error) => Condition::Unreadable(error),
+            };
+            return Ok((condition, names));
+        }
     }
 
-    fn has_our_magic(&self) -> bool {
-        self.store.read(&self.path.join(MANIFEST), 8).is_ok_and(|start| Manifest::has_magic(&start))
+    /// The condition of a folder in which no manifest could be opened.
+    fn without_manifest(&self, names: &[String]) -> Result<Condition> {
+        let damaged = |what: String| Ok(Condition::Unreadable(Error::damaged(self.path, what)));
+        let (manifest, is_listed) =
+            (self.path.join(MANIFEST), names.iter().any(|it| it == MANIFEST));
+        if is_listed && self.store.is_link(&manifest) {
+            return damaged(format!("{MANIFEST} is a link that leads to nothing"));
+        }
+        // A listing that could not be refreshed may have files that are long gone.
+        let exists =
+            |name: &String| !self.store.open(&self.path.join(name)).is_err_and(|it| is_absent(&it));
+        let has_data = || names.iter().filter(|it| data_id(it).is_some()).any(exists);
+        match has_unexplained_data(names) && has_data() {
+            false => Ok(Condition::Vacant),
+            true if !is_listed => damaged(format!("it has data files, but {MANIFEST} is missing")),
+            true => {
+                let message = format!("this host lists {}, but cannot open it", manifest.display());
+                Err(Error::new(ErrorKind::Storage, message)
+                    .and("retry when the file system's cache of names has expired"))
+            }
+        }
     }
 
-    /// The folder's entries as a run, by step.
-    pub(crate) fn survey(&self) -> Result<Vec<Entry>> {
-        let mut steps: Vec<_> = self
-            .list()?
-            .iter()
-            .filter_map(|name| Some((step_of(name)?, self.path.join(name))))
-            .collect();
+    /// A file with no bytes, or only zeros, is what a failed copy or a crashed disk leaves of ours.
+    fn may_be_our_manifest(&self) -> bool {
+        let start = self.store.read(&self.path.join(MANIFEST), 8);
+        start.is_ok_and(|start| Manifest::has_magic(&start) || start.iter().all(|&it| it == 0))
+    }
+
+    /// The steps among `names`, from the lowest.
+    pub(super) fn survey(&self, names: &[String]) -> Result<Vec<Entry>> {
+        let mut steps: Vec<_> =
+            names.iter().filter_map(|name| Some((step_of(name)?, self.path.join(name)))).collect();
         steps.sort();
         let examine = |(step, path): (u64, PathBuf)| {
             let ((mut condition, names), is_link) =
@@ -113,7 +171,7 @@ impl Entry {
     }
 
     /// Higher for a later commit. Clocks and file times play no part.
-    pub(crate) fn order(&self) -> Option<(u64, u64, u64)> {
+    pub(crate) fn order(&self) -> Option<Order> {
         self.summary().map(|it| (it.commit.run_generation, it.commit.sequence, self.step))
     }
 }

@@ -70,6 +70,10 @@ pub(crate) fn is_whole(team: &mut Team<'_>, folder: Folder<'_>) -> Result<bool> 
         .and_then(|checkpoint| check_chunks(team, &checkpoint, (0, 1), &|outcome| outcome))
     {
         Err(error) if error.kind() == ErrorKind::Corrupt => Ok(false),
+        // Another pruner has removed it.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Superseded) => {
+            Ok(false)
+        }
         outcome => outcome.map(|()| true),
     }
 }

@@ -11,7 +11,7 @@ use super::prune::prune_after;
 use super::resume::resume;
 use super::signals::Listener;
 use super::{Retention, Schedule, Step};
-use crate::checkpoint::{Entry, Folder, Lineage, step_name};
+use crate::checkpoint::{Folder, Lineage, record_commit, step_name};
 use crate::error::ensure;
 use crate::options::Choice;
 use crate::report::shout;
@@ -150,7 +150,7 @@ impl Checkpointer {
     /// Loads the checkpoint that was committed last. In a new run it leaves the state as it is.
     ///
     /// If that checkpoint is damaged, all ranks fall back to the one before, with a warning. Any
-    /// other failure is an error, and so is a run in which every checkpoint is damaged.
+    /// other failure is an error, and so is a run that has committed and has nothing whole left.
     pub fn resume(&mut self, state: &mut State<'_>) -> Result<Resumed> {
         self.load(None, state)
     }
@@ -168,7 +168,22 @@ impl Checkpointer {
         step: impl Into<Step>,
         state: impl FnOnce() -> State<'s>,
     ) -> Result<Stepped> {
-        let (step, vote) = (self.with_metric(step.into()), self.polls.read()?);
+        self.step_with_late_metric(step.into(), || (state(), None))
+    }
+
+    /// As [`step`](Self::step), for a metric that is costly to read, such as one on a GPU. It comes
+    /// with the state, and so only if a save is due.
+    #[doc(hidden)]
+    pub fn step_with_late_metric<'s>(
+        &mut self,
+        step: Step,
+        contents: impl FnOnce() -> (State<'s>, Option<f64>),
+    ) -> Result<Stepped> {
+        let (step, vote) = (self.with_metric(step), self.polls.read()?);
+        let contents = || {
+            let (state, metric) = contents();
+            (step.metric(metric.or(step.metric)), state)
+        };
         if self.last_step.is_none() && self.last_commit.is_none() {
             self.on_run("a first step", |run| check_may_save(run, self.start).map(drop))?;
         }
@@ -179,13 +194,17 @@ impl Checkpointer {
             step.number
         );
         if vote.is_stopping {
-            return self.stop(step, &state());
+            let (step, state) = contents();
+            return self.stop(step, &state);
         }
         if vote.has_failed {
             self.comm.background.settle(&self.options)?;
         }
         let is_due = self.schedule.is_due(before, step) || vote.is_time;
-        let save = is_due.then(|| self.begin(step, &state(), false)).transpose()?;
+        let save = is_due
+            .then(contents)
+            .map(|(step, state)| self.begin(step, &state, false))
+            .transpose()?;
         // Not before, so that a save which could not begin is still due at the next step.
         self.last_step = Some(step.number);
         self.cast(step);
@@ -252,7 +271,7 @@ impl Checkpointer {
         let call = format!("a resume of {} at step {step:?}", self.name.display());
         let mut team = Team::open(&self.comm, &self.options, &call)?;
         let run = Folder { store: &*self.options.store, path: &self.run };
-        let newest = team.on_first(|| Ok(run.survey()?.iter().filter_map(Entry::order).max()))?;
+        let newest = team.on_first(|| Ok(run.scan()?.newest()))?;
         let report = resume(&mut team, &self.run, step, state)?
             .map(|report| team.close("resumed", report))
             .transpose()?;
@@ -276,23 +295,33 @@ impl Checkpointer {
     /// A save that the loop would wait for anyway needs no copy, so `at_once` makes it without one.
     fn begin(&mut self, step: Step, state: &State<'_>, at_once: bool) -> Result<PendingSave> {
         let first = || {
-            self.on_run("a first save", |run| claim(run, self.start, step.number, &self.retention))
+            self.on_run("a first save", |run| {
+                claim(run, self.start, step.number, &self.retention, self.options.timeout)
+            })
         };
         let last = self.last_commit.map_or_else(first, Ok)?;
         let commit = Commit { sequence: last.sequence + 1, metric: step.metric, ..last };
         self.last_commit = Some(commit);
         let (name, retention) = (step_name(step.number), self.retention.clone());
         let (call, path) = (describe(&self.name.join(&name)), self.run.join(name));
+        let start = self.start.map_or(0, |it| it.step);
         let job = move |team: &mut Team<'_>, local: &Result<Local<'_>>| {
             let mut report = save(team, local, &path, Lineage::Owner(commit))?;
+            let run = Folder { store: &*team.options.store, path: &path }.parent();
+            let order = (commit.run_generation, commit.sequence, step.number);
+            let unrecorded = (team.rank() == 0).then(|| record_commit(run, start, order).err());
             // Leftovers come from earlier jobs, so with nothing to expire one pass is enough.
             let prunes = team.rank() == 0 && (!retention.keeps_all() || commit.sequence == 1);
             let failure = prunes
                 .then(|| prune_after(team, &path, commit.run_generation, &retention).err())
                 .flatten();
-            report.notes.extend(team.collect(Ok(Vec::from_iter(
+            let notes = [
+                unrecorded
+                    .flatten()
+                    .map(|error| format!("the run's generation file lacks this step: {error}")),
                 failure.map(|error| format!("old checkpoints remain: {error}")),
-            )))?);
+            ];
+            report.notes.extend(team.collect(Ok(notes.into_iter().flatten().collect()))?);
             team.phase("prune");
             Ok(report)
         };

@@ -40,12 +40,12 @@ impl Options {
         let comm = Communicator::solo();
         let path = expand_home(&mut Team::open(&comm, self, "a listing")?, run.as_ref())?;
         let run = Folder { store: &*self.store, path: &path };
-        match run.store.list(run.path) {
+        match run.store.relist(run.path) {
             Err(error) if is_absent(&error) => return Err(not_found(run)),
             listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),
         }
         check_is_run(run)?;
-        let entries = run.survey()?;
+        let entries = run.scan()?.entries;
         let (newest, best) =
             (entries.iter().filter_map(Entry::order).max(), ranked(&entries, None));
         let describe = |entry: &Entry| Saved {

@@ -46,7 +46,7 @@ pub fn prune(
     let expired = retention.expired(&entries, newest, now_ms())?;
     if !dry_run {
         // Its job may have died just before it synced the commit.
-        run.at(newest.path.as_path()).sync()?;
+        run.at(newest.path.as_path()).sync_if_there()?;
     }
     remove(team, run, &entries, &expired, |_| Ok(!dry_run))
 }
@@ -77,13 +77,14 @@ fn survey(
     retention: &Retention,
     may_write: bool,
 ) -> Result<Vec<Entry>> {
-    let mut entries = run.survey()?;
+    let mut entries = run.scan()?.entries;
     let newest = entries.iter().max_by_key(|entry| entry.order()).map_or(0, |entry| entry.step);
     for entry in entries
         .iter_mut()
         .filter(|entry| entry.step <= newest && !entry.is_link && !retention.keeps_all())
     {
-        if let Condition::Committed { summary, is_marked: is_marked @ true } = &mut entry.condition
+        if let Condition::Committed { summary, is_marked: is_marked @ true, .. } =
+            &mut entry.condition
             && is_whole(team, run.at(&entry.path))?
         {
             *is_marked = false;

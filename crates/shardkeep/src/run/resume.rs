@@ -7,7 +7,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use shardkeep_format::SaveId;
 
-use crate::checkpoint::{Condition, Entry, Folder, Marker, latest_start, passed_over};
+use crate::checkpoint::{
+    Condition, Entry, Folder, History, Marker, Record, Run, lost, passed_over,
+};
 use crate::error::ensure;
 use crate::load::load;
 use crate::report::{shout, some_of};
@@ -26,7 +28,17 @@ struct Candidate {
     is_marked: bool,
 }
 
-/// `None` if the run has no checkpoint. Collective.
+/// What rank 0 finds in the run.
+#[derive(Serialize, Deserialize)]
+struct Plan {
+    /// The checkpoints to try, in order.
+    candidates: Vec<Candidate>,
+    /// What has been lost of the run already.
+    damage: Vec<String>,
+    notes: Vec<String>,
+}
+
+/// `None` if the run has never committed. Collective.
 pub(super) fn resume(
     team: &mut Team<'_>,
     run: &Path,
@@ -53,8 +65,7 @@ fn try_each(
     state: &mut State<'_>,
 ) -> Result<Option<Report>> {
     let (run, is_first) = (Folder { store: &*team.options.store, path: run }, team.rank() == 0);
-    let mut damage = Vec::new();
-    let (candidates, notes) = team.on_first(|| candidates(run, step))?;
+    let Plan { candidates, mut damage, notes } = team.on_first(|| plan(run, step))?;
     for Candidate { step, path, id, is_marked } in candidates {
         // Ranks may reach the run by different paths, unless they reach it through rank 0.
         let own = Path::new(&path).file_name().filter(|_| !team.options.shared.through_first);
@@ -88,11 +99,18 @@ fn try_each(
             }
         }
     }
+    if damage.is_empty() {
+        let is_heard = is_first && !team.options.is_quiet;
+        notes.iter().filter(|_| is_heard).for_each(|note| shout("warning", note));
+        return Ok(None);
+    }
     let all_damaged = Error::new(
         ErrorKind::Corrupt,
         format!("every checkpoint to resume from in {} is damaged", run.path.display()),
     );
-    if damage.is_empty() { Ok(None) } else { Err(all_damaged.and(some_of(damage, "\n  "))) }
+    let error = all_damaged.and(some_of(damage, "\n  "));
+    // After a chosen step, the run may well have later ones that are whole.
+    Err(if step.is_none() { Run::with_advice(run, error) } else { error })
 }
 
 fn fallback_note(step: u64, damage: &[String], report: &Report) -> String {
@@ -106,15 +124,19 @@ fn fallback_note(step: u64, damage: &[String], report: &Report) -> String {
     note
 }
 
-/// The checkpoints to try, in order, and notes on the others.
-fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<(Vec<Candidate>, Vec<String>)> {
+fn plan(run: Folder<'_>, step: Option<u64>) -> Result<Plan> {
     check_is_run(run)?;
-    let all: Vec<_> = run.survey()?.into_iter().filter(Entry::is_checkpoint).collect();
+    let scanned = run.scan()?;
+    scanned.check_not_emptied(run)?;
+    let doubt = (!scanned.has_checkpoints()).then(|| scanned.doubt(run)).flatten();
+    let lost_step = scanned.lost_step().filter(|_| step.is_none());
+    let all: Vec<_> = scanned.entries.into_iter().filter(Entry::is_checkpoint).collect();
     let (mut line, unreadable): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.order().is_some());
     line.sort_by_key(|entry| Reverse(entry.order()));
-    if let Some((generation, start)) = latest_start(run)? {
+    if let Some(&Record { generation, start: Some(start), history }) = scanned.records.last() {
         // Once a job that went back has committed, what lay ahead of its start is another history.
-        let has_committed = line.iter().any(|it| it.generation() >= generation)
+        let has_committed = history >= History::Committed((generation, 0, 0))
+            || line.iter().any(|it| it.generation() >= generation)
             || unreadable.iter().any(|it| it.step > start);
         let is_abandoned =
             |entry: &Entry| has_committed && entry.generation() < generation && entry.step > start;
@@ -170,7 +192,9 @@ fn candidates(run: Folder<'_>, step: Option<u64>) -> Result<(Vec<Candidate>, Vec
             is_marked: !entry.is_sound(),
         })
     };
-    Ok((line.into_iter().filter_map(candidate).collect(), notes))
+    notes.extend(doubt);
+    let damage = Vec::from_iter(lost_step.map(|step| lost(run, step)));
+    Ok(Plan { candidates: line.into_iter().filter_map(candidate).collect(), damage, notes })
 }
 
 /// Refuses paths that would otherwise pass for a new run.

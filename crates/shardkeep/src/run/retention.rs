@@ -94,7 +94,7 @@ impl Retention {
         best.truncate(self.best.unwrap_or(0));
 
         let is_kept = |entry: &Entry| match &entry.condition {
-            Condition::Committed { summary, is_marked: false } => {
+            Condition::Committed { summary, is_marked: false, .. } => {
                 let age = Duration::from_millis(now_ms.saturating_sub(summary.commit.time_ms));
                 self.age.is_some_and(|most| age < most)
                     || self.every.is_some_and(|steps| entry.step.is_multiple_of(steps))

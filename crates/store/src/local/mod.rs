@@ -1,5 +1,6 @@
 //! The store on a mounted file system.
 
+mod caches;
 mod file;
 mod system;
 
@@ -32,7 +33,12 @@ impl Files for LocalStore {
     }
 
     fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>> {
-        let file = unless_stale(|| OpenOptions::new().write(true).create_new(true).open(path))?;
+        let file = unless_stale(|| OpenOptions::new().write(true).create_new(true).open(path));
+        let file = file.map_err(|error| match error.raw_os_error() {
+            // SFTP has no code for a name that another host has just taken, so sshfs says this.
+            Some(libc::EPERM) if path.exists() => ErrorKind::AlreadyExists.into(),
+            _ => error,
+        })?;
         Ok(Box::new(Writer::new(file, path, size_hint, self.direct_io)))
     }
 
@@ -41,6 +47,7 @@ impl Files for LocalStore {
         let file = unless_stale(|| {
             OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
         })?;
+        caches::expire_size(&file);
         let metadata = file.metadata()?;
         if metadata.is_dir() {
             return Err(ErrorKind::IsADirectory.into());
@@ -68,10 +75,21 @@ impl Store for LocalStore {
         unless_stale(|| fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect())
     }
 
+    fn relist(&self, folder: &Path) -> Result<Vec<String>> {
+        let caches = folder.ancestors().find_map(|it| system::caches_listings(or_current(it)));
+        if caches == Some(true) && caches::expire_listing(folder).is_err() {
+            // This host may also remember that the folder was missing.
+            self.refresh(folder);
+            caches::expire_listing(folder)?;
+        }
+        self.list(folder)
+    }
+
     fn make_folder(&self, folder: &Path) -> Result<bool> {
         let is_missing = |path: &&Path| !or_current(path).is_dir();
         let missing: Vec<_> = folder.ancestors().take_while(is_missing).collect();
-        fs::create_dir_all(folder)?;
+        // This fails if the folder exists at its first system call, and is pruned before its second.
+        fs::create_dir_all(folder).or_else(|_| fs::create_dir_all(folder))?;
         // A folder that exists may come from a writer that died before it synced the parent.
         for parent in folder.ancestors().skip(1).take(missing.len().max(1)) {
             match self.sync_folder(parent) {
@@ -94,7 +112,7 @@ impl Store for LocalStore {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        fs::rename(from, to)
+        unless_stale(|| fs::rename(from, to))
     }
 
     fn remove(&self, path: &Path) -> Result<()> {

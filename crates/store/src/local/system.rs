@@ -1,4 +1,4 @@
-//! System calls that only affect speed and patience. Where one is missing or fails, I/O is plain and buffered.
+//! System calls that only affect speed, patience and caching. Where one is missing or fails, I/O is plain and buffered.
 
 pub(super) use implementation::*;
 
@@ -24,6 +24,14 @@ mod implementation {
             0xff53_4d42 | 0xfe53_4d42 | 0xaad7_aaea | 0x1803_1977 | 0x6573_5546 => Medium::Network,
             _ => Medium::Disk,
         })
+    }
+
+    /// Whether a listing may be older than another host's changes. `None` if there is nothing at `path`.
+    pub fn caches_listings(path: &Path) -> Option<bool> {
+        // Lustre, GPFS and CephFS revoke what a client has cached before another may change it.
+        let is_coherent =
+            matches!(statfs(path).ok()?.f_type as u32, 0x0bd0_0bd0 | 0x4750_4653 | 0x00c3_6400);
+        Some(!is_coherent && medium(path)? == Medium::Network)
     }
 
     /// A second descriptor for `file`, unless `path` has come to name another file.
@@ -70,6 +78,10 @@ mod implementation {
     use std::path::Path;
 
     pub fn medium(_: &Path) -> Option<crate::Medium> {
+        None
+    }
+
+    pub fn caches_listings(_: &Path) -> Option<bool> {
         None
     }
 

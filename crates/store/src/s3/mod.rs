@@ -83,6 +83,14 @@ impl Store for S3Store {
         object.check_conditions(bytes)
     }
 
+    fn rewrite(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let object = self.object(path)?;
+        match object.condition()? {
+            Condition::Absent => Err(ErrorKind::NotFound.into()),
+            condition => object.put(Bytes::copy_from_slice(bytes), condition),
+        }
+    }
+
     fn replace(&self, path: &Path, size: u64) -> Result<Box<dyn FileWriter>> {
         Ok(Box::new(Upload::new(self.object(path)?, size, true)))
     }

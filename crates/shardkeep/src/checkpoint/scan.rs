@@ -1,0 +1,112 @@
+//! What a run holds, by its listing and its generation files together.
+
+use super::folder::Folder;
+use super::names::step_name;
+use super::record::{History, Record, last_commit};
+use super::survey::{Entry, Order};
+use crate::{Error, ErrorKind, Result};
+
+/// A job may commit one step and prune another between the listing and the manifests.
+pub(super) const ATTEMPTS: usize = 16;
+
+pub(crate) struct Run {
+    /// By step.
+    pub(crate) entries: Vec<Entry>,
+    /// By generation.
+    pub(crate) records: Vec<Record>,
+}
+
+impl Folder<'_> {
+    /// The folder as a run.
+    pub(crate) fn scan(&self) -> Result<Run> {
+        let (mut earlier, mut expected) = (None, None);
+        for _ in 0..ATTEMPTS {
+            let (mut names, records) = self.records(expected)?;
+            names.extend(last_commit(&records).map(|(.., step)| step_name(step)));
+            names.sort();
+            names.dedup();
+            let run = Run { entries: self.survey(&names)?, records };
+            if run.has_checkpoints() && run.lost_step().is_none() {
+                return Ok(run);
+            }
+            // It looks new or incomplete, which counts only if nothing has changed meanwhile.
+            let steps = Vec::from_iter(run.entries.iter().map(|entry| entry.step));
+            let seen = Some((steps, run.records.clone()));
+            if seen == earlier {
+                return Ok(run);
+            }
+            // The listing may be from before the run's first job.
+            (earlier, expected) = (seen, run.records.is_empty().then_some(1));
+        }
+        Err(changing(*self))
+    }
+}
+
+pub(super) fn changing(folder: Folder<'_>) -> Error {
+    let message = format!("another job kept changing {} while it was read", folder.path.display());
+    Error::new(ErrorKind::Superseded, message)
+}
+
+impl Run {
+    pub(crate) fn has_checkpoints(&self) -> bool {
+        self.entries.iter().any(Entry::is_checkpoint)
+    }
+
+    /// The place of the newest commit that is still there.
+    pub(crate) fn newest(&self) -> Option<Order> {
+        self.entries.iter().filter_map(Entry::order).max()
+    }
+
+    /// The step that was committed last, if it has been removed since. Pruning never does that.
+    pub(crate) fn lost_step(&self) -> Option<u64> {
+        let order @ (.., step) = last_commit(&self.records)?;
+        let is_there = self.entries.iter().any(|it| it.step == step && it.is_checkpoint());
+        let is_passed = match order {
+            // Only its step is known.
+            (0, 0, _) => self.has_checkpoints(),
+            _ => self.newest() >= Some(order),
+        };
+        (!is_there && !is_passed).then_some(step)
+    }
+
+    /// Fails if the run has committed, and has no checkpoint left.
+    pub(crate) fn check_not_emptied(&self, folder: Folder<'_>) -> Result<()> {
+        if self.has_checkpoints() {
+            return Ok(());
+        }
+        // A job that is killed in its first save leaves one empty folder at most.
+        let jobs = self.records.last().map_or(1, |it| it.generation);
+        let what = match (self.lost_step(), self.doubtful_steps(folder)) {
+            (Some(step), _) => format!("it has committed step {step}, but has no checkpoint left"),
+            (None, Some(count)) if count as u64 > jobs => format!("its {count} steps are empty"),
+            _ => return Ok(()),
+        };
+        Err(Self::with_advice(folder, Error::damaged(folder.path, what)))
+    }
+
+    /// For a run with no checkpoint, a warning if its files cannot tell whether it ever had one.
+    pub(crate) fn doubt(&self, folder: Folder<'_>) -> Option<String> {
+        let has_traces = self.doubtful_steps(folder)? > 0 || !self.records.is_empty();
+        has_traces.then(|| {
+            format!(
+                "starting at step 0: an earlier job began to save in {}, but no checkpoint is there",
+                folder.path.display()
+            )
+        })
+    }
+
+    /// The number of empty step folders, unless the run is known never to have committed.
+    fn doubtful_steps(&self, folder: Folder<'_>) -> Option<usize> {
+        let is_empty = |it: &&Entry| it.names.is_empty() && folder.store.list(&it.path).is_ok();
+        let is_new = self.records.iter().any(|it| it.history == History::NeverCommitted);
+        (!is_new).then(|| self.entries.iter().filter(is_empty).count())
+    }
+
+    /// Says what to do about a run that has nothing to resume from.
+    pub(crate) fn with_advice(folder: Folder<'_>, error: Error) -> Error {
+        error.and(format!(
+            "restore a checkpoint; or to start over, use another folder, or remove step-* and shardkeep-generation-* from {}",
+            folder.path.display()
+        ))
+    }
+}

@@ -167,8 +167,9 @@ def plain(value):
 class Checkpoint:
     """`leaves` is by path, where a position in a sequence is a pair such as ("list_item", 0).
 
-    A per-rank leaf is a dict by rank, of values or of lists of `Copy`. `messages` lists all that
-    were parsed: the manifest, the indexes and the values.
+    A per-rank leaf is a dict by rank, of values or of lists of `Copy`. `attributes` is by path and
+    name, and has each value with its owners. `messages` lists all that were parsed: the manifest,
+    the indexes and the values.
     """
 
     def __init__(self, folder):
@@ -185,6 +186,15 @@ class Checkpoint:
         self.arrays = [self.array(at) for at in range(len(self.manifest.arrays))]
         require(not any(self.unread.values()), "a chunk that is no tile")
         self.leaves = {tuple(map(key, it.path)): self.leaf(it) for it in self.manifest.leaves}
+        self.attributes = {}
+        for it in self.manifest.attributes:
+            owners = (
+                ranks_of(self.manifest.meshes[it.owners.mesh].ranks)
+                if it.HasField("owners")
+                else None
+            )
+            found = self.attributes.setdefault((*map(key, it.path), it.name), [])
+            found.append((self.value(it.value), owners))
 
     def parse(self, name, data):
         self.messages.append(MESSAGES[name].FromString(data))

@@ -1,4 +1,4 @@
-"""The GPT-2 example. It is tiny unless GPT2 names a real model, as `scripts/soak` has it."""
+"""The GPT-2 example. It is tiny unless the variable GPT2 names a real model."""
 
 import os
 import signal

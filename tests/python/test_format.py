@@ -1,10 +1,15 @@
 """Stored checkpoints with what only Python writes, such as tags and ties, and the rarer fields."""
 
+import argparse
+import datetime
+import enum
+import io
 import json
 import math
 import os
 import random
 import shutil
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +65,59 @@ def test_every_version_still_loads():
     for version in VERSIONS:
         run(2, load, FIXTURES / f"python-{version}")
         run(3, load_elsewhere, FIXTURES / f"python-{version}")
+
+
+class Mode(enum.Enum):
+    SLOW = "slow"
+    FAST = "fast"
+
+
+class Versioned(nn.Linear):
+    _version = 7
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.loaded_version = metadata["version"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def with_attributes(rank, is_filled):
+    model = nn.Sequential(Versioned(2, 2))
+    groups = [{"params": [], "lr": 0.5 if is_filled else 9}, {"params": model.parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.25, momentum=0.5)
+    if not is_filled:
+        model[0]._version = 8
+        rest = dict.fromkeys(["columns", "keys", "recent", "settings", "quantized"])
+        return {"model": model, "optim": optimizer, **rest}
+    nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
+    optimizer.state[model[0].weight]["momentum_buffer"] = torch.arange(4.0).reshape(2, 2).T
+    day, file = datetime.date(2001, 2, 3), io.BytesIO(b"ab")
+    return {
+        **{"model": model, "optim": optimizer, "columns": torch.arange(6).reshape(2, 3).T},
+        "keys": {(1, 2.5): torch.ones(1)},
+        "recent": deque([torch.ones(1)], maxlen=3 + rank),
+        "settings": argparse.Namespace(mode=Mode.FAST, day=day, file=file),
+        "quantized": torch.quantize_per_tensor(torch.arange(3.0), 0.5, 1, torch.quint8),
+    }
+
+
+def test_stored_attributes_still_restore_classes_versions_and_strides():
+    def load():
+        sk.load(state := with_attributes(dist.get_rank(), False), path)
+        saved = with_attributes(dist.get_rank(), True)
+        assert state["model"][0].loaded_version == 7
+        assert_same(state["optim"].state_dict(), saved["optim"].state_dict())
+        (moment,) = state["optim"].state[state["model"][0].weight].values()
+        assert (moment.stride(), state["columns"].stride()) == ((1, 2), (1, 3))
+        assert_same(state["keys"], saved["keys"])
+        assert (state["recent"], state["recent"].maxlen) == (saved["recent"], 3 + dist.get_rank())
+        assert state["quantized"].equal(saved["quantized"])
+        assert vars(state["settings"]).pop("file").read() == b"ab"
+        assert state["settings"] == argparse.Namespace(mode=Mode.FAST, day=saved["settings"].day)
+
+    path = FIXTURES / "python-1-attributes"
+    if os.environ.get("SHARDKEEP_WRITE_FIXTURE") and not path.exists():
+        run(2, lambda: sk.save(with_attributes(dist.get_rank(), True), path))
+    run(2, load)
 
 
 def numbered(*shape):

@@ -265,3 +265,21 @@ def test_the_garbage_collector_runs_after_a_call_and_in_a_worker_that_it_forked(
         assert not gc.isenabled() and sk.read("ckpt") == {"worker": {"collects": False}}
 
     run(1, job)
+
+
+def test_too_old_a_torch_is_named_and_states_without_it_still_work():
+    code = """
+        import importlib, numpy, pytest, torch
+        torch.__version__ = "2.4.1+cu121"
+        import shardkeep as sk
+
+        words = "needs torch 2.5.1 or later, and this is torch 2.4.1"
+        sk.save({"x": numpy.ones(2)}, "ckpt")
+        for call in sk.save, sk.load:
+            with pytest.raises(sk.InvalidError, match=words):
+                call({"x": torch.nn.Linear(1, 1)}, "ckpt")
+        for module in "shardkeep.torch", "shardkeep.dcp":
+            with pytest.raises(ImportError, match=words):
+                importlib.import_module(module)
+    """
+    execute(sys.executable, script(code))

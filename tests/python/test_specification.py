@@ -193,6 +193,17 @@ def test_an_imported_file_keeps_its_metadata():
     assert (saved.leaves, saved.manifest.metadata) == ({("x",): numbered(2)}, {"note": "é"})
 
 
+def test_attributes_have_their_places_values_and_owners():
+    saved = read("python-1-attributes")
+    assert saved.attributes["model", "0", "module"] == [({"version": 7}, None)]
+    assert saved.attributes["columns", "dim_order"] == [([1, 0], None)]
+    assert saved.attributes["keys", "(1, 2.5)", "key"] == [(((1, 2.5),), None)]
+    assert saved.attributes["optim", "param_groups", "0.bias", "parameter"] == [((1, (2,)), None)]
+    by_rank = [(("deque", "", 3), [0]), (("deque", "", 4), [1])]
+    assert saved.attributes["recent", "class"] == by_rank
+    assert saved.leaves["settings", "mode"] == Tagged("enum:test_format:Mode", "fast")
+
+
 def test_changed_bytes_are_noticed():
     folder = Path(shutil.copytree(FIXTURES / "python-1", "copy"))
     for file in folder.iterdir():

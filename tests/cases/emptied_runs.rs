@@ -32,6 +32,7 @@ fn assert_refused_until_started_over(run: &Path) {
     assert_eq!(error.kind(), ErrorKind::Corrupt, "{error}");
     assert_says(error, &[ADVICE]);
     assert_eq!(shardkeep::read(run).unwrap_err().kind(), ErrorKind::Corrupt);
+    assert!(!shardkeep::ls(run).is_ok_and(|all| all.is_empty()));
     let comm = Communicator::solo();
     let mut unresumed =
         Options::new().checkpointer(&comm, run, on_demand(), Retention::new()).unwrap();

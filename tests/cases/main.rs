@@ -15,6 +15,7 @@ mod faults;
 mod format;
 mod jobs;
 mod layouts;
+mod mixed_runs;
 mod per_rank;
 mod properties;
 mod pruning_races;

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -228,3 +229,11 @@ def test_ctrl_c_while_a_state_is_read_does_not_fail_the_next_save():
     with pytest.raises(KeyboardInterrupt):
         sk.async_save({"x": Interrupted()}, "ckpt")
     assert sk.save({"step": 1}, "ckpt").step == 1
+
+
+def test_a_run_that_may_have_been_emptied_starts_over_with_a_warning(capfd):
+    Path("run/step-00000007").mkdir(parents=True)
+    Path("run/step-00000007/config.json").touch()
+    with sk.Checkpointer("run", {"step": 0}) as ckpt:
+        assert ckpt.resume() == 0
+    assert "starting at step 0" in capfd.readouterr().err

@@ -59,21 +59,27 @@ def test_a_later_save_of_the_step_gets_the_metric_as_it_was_given(make):
     assert metrics() == [(1, 2.5), (2, None), (3, None)]
 
 
+@pytest.mark.parametrize("bad", ["low", torch.ones(2), np.ones(2), [1.0]])
+def test_a_metric_that_is_no_number_fails_at_once_and_costs_no_save(bad):
+    with sk.Checkpointer("run", {"w": np.ones(2)}, every_steps=9) as ckpt:
+        with pytest.raises((TypeError, ValueError, RuntimeError)):
+            ckpt.step(1, metric=bad)
+        ckpt.save(1)
+    assert metrics() == [(1, None)]
+
+
 @pytest.mark.parametrize("background", [True, False])
-def test_one_ranks_metric_that_is_no_number_fails_the_save_on_all(background):
+def test_one_ranks_metric_that_cannot_be_read_fails_the_save_on_all(background):
     def train():
-        errors = []
-        for bad in ["low", torch.ones(2), [1.0]]:
-            metric = bad if dist.get_rank() == 1 else 1.0
-            options = {"every_steps": 2, "background": background, "timeout": 30}
-            with (
-                pytest.raises(sk.InvalidError, match="rank 1: the metric is not a") as raised,
-                sk.Checkpointer("run", {"w": np.ones(2)}, **options) as ckpt,
-            ):
-                ckpt.step(1, metric=metric)
-                ckpt.step(2, metric=metric)
-            errors.append(str(raised.value))
-        return errors
+        metric = torch.ones((), device="meta" if dist.get_rank() == 1 else "cpu")
+        options = {"every_steps": 2, "background": background, "timeout": 30}
+        with (
+            pytest.raises(sk.InvalidError, match="rank 1: the metric is not a") as raised,
+            sk.Checkpointer("run", {"w": np.ones(2)}, **options) as ckpt,
+        ):
+            ckpt.step(1, metric=metric)
+            ckpt.step(2, metric=metric)
+        return str(raised.value)
 
     first, second = run(2, train)
     assert first == second

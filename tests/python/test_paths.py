@@ -153,3 +153,11 @@ def test_a_run_passes_over_a_file_managers_files_and_leaves_them():
     assert_litter_is_left("run/step-00000001")
     with pytest.raises(sk.Error, match="it has no manifest.pb"):
         sk.load({"w": np.zeros(1)}, "run/step-00000001")
+
+
+def test_a_programs_own_files_at_the_unexpanded_path_do_not_draw_a_run_there(home):
+    for step in 1, 2:
+        os.makedirs(folder := f"~/run/step-{step}")
+        Path(folder, "config.json").touch(), Path("~/run/training_args.bin").touch()
+        sk.save({"count": step}, folder)
+    assert train("~/run", 3) == 2 and len(sk.ls(home / "run")) == 3

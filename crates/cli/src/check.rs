@@ -40,6 +40,9 @@ pub(crate) fn verify(team: &mut Team<'_>, path: &Path, as_json: bool) -> Result<
             entries.push(json!({"path": found.to_string_lossy(), "ok": problems.is_empty(), "problems": problems}));
         }
         if !entries.is_empty() {
+            // A run whose steps are all whole may still have lost its last one.
+            let notes = Stored::open(team, path).map(|it| it.notes().to_vec());
+            output.notes.extend(notes.into_iter().flatten().filter(|_| output.status == 0));
             if as_json {
                 let all = json!({"ok": output.status == 0, "checkpoints": entries});
                 output.text = format!("{all:#}");

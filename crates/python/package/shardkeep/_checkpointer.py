@@ -195,8 +195,8 @@ def _step(step: SupportsIndex) -> int:
 
 
 def _metric(metric: Any) -> Any:
-    """The metric as it is now, without reading it: that waits for a GPU, so only a save does."""
-    if hasattr(metric, "detach"):
-        metric = metric.detach()
-        return metric.clone() if hasattr(metric, "clone") else metric
-    return metric.copy() if hasattr(metric, "copy") else metric
+    """The metric as it is now. Reading a tensor waits for its GPU, so only a save does that."""
+    if not hasattr(metric, "detach"):
+        return None if metric is None else float(metric)
+    metric = metric.detach()
+    return metric.clone() if hasattr(metric, "clone") and metric.numel() == 1 else float(metric)

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 const FOREIGN: [&str; 6] = [".distcp", ".safetensors", ".pt", ".pth", ".ckpt", ".bin"];
 
 /// Whether a file is named as those of other tools' checkpoints are.
-pub(super) fn is_foreign(name: &str) -> bool {
+fn is_foreign(name: &str) -> bool {
     !is_desktop_file(name) && (name == "latest" || FOREIGN.iter().any(|end| name.ends_with(end)))
 }
 
@@ -72,7 +72,11 @@ fn newest(folder: Folder<'_>) -> Result<(PathBuf, Vec<String>)> {
         Found::One(path) => return Ok((path, Vec::new())),
         Found::Run(run) => (run.lost_step(), run.entries),
     };
-    let newest = entries.iter().max_by_key(|entry| entry.order()).expect("a run has a checkpoint");
+    let unreadable = || entries.iter().rfind(|entry| entry.order().is_none());
+    let Some(newest) = Run::current(&entries).or_else(unreadable) else {
+        let error = Error::damaged(folder.path, "the step that it committed last has been removed");
+        return Err(Run::with_advice(folder, &Run::abandoned_steps(&entries), error));
+    };
     let mut notes = Vec::from_iter(lost_step.map(|step| lost(folder, step)));
     for entry in &entries {
         match &entry.condition {
@@ -99,7 +103,7 @@ pub(crate) fn lost(run: Folder<'_>, step: u64) -> String {
 pub(crate) fn passed_over(entries: &[Entry], newest: &Entry) -> Option<String> {
     let highest = entries.iter().filter(|entry| entry.is_sound()).map(|entry| entry.step).max()?;
     let step = newest.step;
-    (highest > step).then(|| {
+    (highest > step && entries.iter().all(|entry| entry.order() <= newest.order())).then(|| {
         format!(
             "step {step} is the newest checkpoint, because it was committed after step {highest}"
         )

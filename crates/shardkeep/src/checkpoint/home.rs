@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use shardkeep_store::Store;
 
-use super::find::is_foreign;
 use super::names::{BEST, MANIFEST, generation_of, save_id, step_of};
 use crate::team::Team;
 use crate::{Error, Result};
@@ -103,16 +102,18 @@ fn run_of(path: &Path) -> &Path {
     }
 }
 
-/// Whether it is a file, or a folder with a checkpoint or a run. A program that writes its logs to
-/// the same path makes the folder named `~` by itself, so that alone does not count.
+/// Whether it is a file, or a folder with a checkpoint or a run. A program that writes its own files
+/// to the same path makes the folder named `~` by itself, so those do not count.
 fn is_in_use(store: &dyn Store, path: &Path) -> Result<bool> {
-    let is_ours = |name: &str| {
-        name == MANIFEST
-            || step_of(name).or(generation_of(name)).is_some()
-            || save_id(name).is_some()
+    let is_ours = |name: &String| {
+        name == MANIFEST || generation_of(name).is_some() || save_id(name).is_some()
     };
     let holds_one = |path: &Path| match store.list(path) {
-        Ok(names) => Ok(names.iter().any(|it| is_ours(it) || is_foreign(it))),
+        Ok(names) => {
+            let steps = names.iter().filter(|name| step_of(name).is_some());
+            let mut in_steps = steps.flat_map(|name| store.list(&path.join(name))).flatten();
+            Ok(names.iter().any(is_ours) || in_steps.any(|name| is_ours(&name)))
+        }
         Err(error) if error.kind() == IoKind::NotFound => Ok(false),
         Err(error) if error.kind() == IoKind::NotADirectory => Ok(store.open(path).is_ok()),
         Err(error) => Err(Error::io("list", path, error)),

@@ -84,7 +84,10 @@ impl Folder<'_> {
             let names = self.relist()?;
             let listed = BTreeSet::from_iter(names.iter().filter_map(|name| generation_of(name)));
             let records = self.records_from(&listed.iter().copied().chain(expected).collect())?;
-            if records.last().map(|it| it.generation) >= listed.last().copied() {
+            // A link into another run leads to nothing once that run has a new job.
+            let is_link = |&it: &u64| self.store.is_link(&self.path.join(generation_name(it)));
+            let found = records.last().map(|it| it.generation);
+            if listed.iter().filter(|&&it| Some(it) > found).all(is_link) {
                 return Ok((names, records));
             }
         }

@@ -1,9 +1,10 @@
 //! What a run holds, by its listing and its generation files together.
 
 use super::folder::Folder;
-use super::names::step_name;
+use super::names::{save_id, step_name};
 use super::record::{History, Record, last_commit};
 use super::survey::{Entry, Order};
+use crate::report::some_of;
 use crate::{Error, ErrorKind, Result};
 
 /// A job may commit one step and prune another between the listing and the manifests.
@@ -25,11 +26,14 @@ impl Folder<'_> {
             names.extend(last_commit(&records).map(|(.., step)| step_name(step)));
             names.sort();
             names.dedup();
-            let run = Run { entries: self.survey(&names)?, records };
-            if run.has_checkpoints() && run.lost_step().is_none() {
+            let mut run = Run { entries: self.survey(&names)?, records };
+            run.mark_imported();
+            run.mark_abandoned();
+            let has_imported = run.entries.iter().any(|entry| entry.is_imported);
+            if run.has_checkpoints() && run.lost_step().is_none() && !has_imported {
                 return Ok(run);
             }
-            // It looks new or incomplete, which counts only if nothing has changed meanwhile.
+            // It looks new, incomplete or mixed, which counts only if nothing has changed meanwhile.
             let steps = Vec::from_iter(run.entries.iter().map(|entry| entry.step));
             let seen = Some((steps, run.records.clone()));
             if seen == earlier {
@@ -48,6 +52,42 @@ pub(super) fn changing(folder: Folder<'_>) -> Error {
 }
 
 impl Run {
+    /// A lower step cannot come after the recorded commit, unless one of the run's own jobs saved it.
+    fn mark_imported(&mut self) {
+        let Some(last @ (generation, 1.., step)) = last_commit(&self.records) else { return };
+        let own = [generation, self.records.last().map_or(0, |it| it.generation)];
+        for entry in &mut self.entries {
+            let is_own = own.contains(&entry.generation()) && !entry.is_link;
+            entry.is_imported = entry.step < step && entry.order() > Some(last) && !is_own;
+        }
+    }
+
+    fn mark_abandoned(&mut self) {
+        let Some(&Record { generation, start, history }) = self.records.last() else { return };
+        let start = start.unwrap_or(u64::MAX);
+        // Once a job that went back has committed, what lay ahead of its start is another history.
+        let has_committed = history >= History::Committed((generation, 0, 0))
+            || self.newest() >= Some((generation, 0, 0))
+            || self
+                .entries
+                .iter()
+                .any(|it| it.is_checkpoint() && it.order().is_none() && it.step > start);
+        // So is what was committed before the last commit, at a higher step.
+        let last = last_commit(&self.records).filter(|it| it.1 > 0 && self.newest() <= Some(*it));
+        for entry in &mut self.entries {
+            let Some((own_generation, _, step)) = entry.order() else { continue };
+            entry.is_abandoned =
+                has_committed && own_generation < generation && step > start && !entry.is_imported
+                    || last.is_some_and(|last| step > last.2);
+        }
+    }
+
+    /// The checkpoint that the run stands at: its newest, unless that has been abandoned.
+    pub(crate) fn current(entries: &[Entry]) -> Option<&Entry> {
+        let committed = entries.iter().filter(|it| it.order().is_some() && !it.is_abandoned);
+        committed.max_by_key(|entry| entry.order())
+    }
+
     pub(crate) fn has_checkpoints(&self) -> bool {
         self.entries.iter().any(Entry::is_checkpoint)
     }
@@ -81,12 +121,14 @@ impl Run {
             (None, Some(count)) if count as u64 > jobs => format!("its {count} steps are empty"),
             _ => return Ok(()),
         };
-        Err(Self::with_advice(folder, Error::damaged(folder.path, what)))
+        Err(Self::with_advice(folder, &[], Error::damaged(folder.path, what)))
     }
 
     /// For a run with no checkpoint, a warning if its files cannot tell whether it ever had one.
     pub(crate) fn doubt(&self, folder: Folder<'_>) -> Option<String> {
-        let has_traces = self.doubtful_steps(folder)? > 0 || !self.records.is_empty();
+        let is_bare = |it: &Entry| !it.names.iter().any(|name| save_id(name).is_some());
+        let has_traces = self.entries.iter().any(is_bare)
+            || self.doubtful_steps(folder).is_some() && !self.records.is_empty();
         has_traces.then(|| {
             format!(
                 "starting at step 0: an earlier job began to save in {}, but no checkpoint is there",
@@ -102,10 +144,20 @@ impl Run {
         (!is_new).then(|| self.entries.iter().filter(is_empty).count())
     }
 
+    pub(crate) fn abandoned_steps(entries: &[Entry]) -> Vec<u64> {
+        entries.iter().filter(|it| it.is_abandoned).map(|it| it.step).collect()
+    }
+
     /// Says what to do about a run that has nothing to resume from.
-    pub(crate) fn with_advice(folder: Folder<'_>, error: Error) -> Error {
+    pub(crate) fn with_advice(folder: Folder<'_>, abandoned: &[u64], error: Error) -> Error {
+        if !abandoned.is_empty() {
+            let steps = some_of(abandoned, ", ");
+            return error.and(format!(
+                "steps {steps} are left from before the run went back; to use one, name its step"
+            ));
+        }
         error.and(format!(
-            "restore a checkpoint; or to start over, use another folder, or remove step-* and shardkeep-generation-* from {}",
+            "restore a checkpoint; or to start over, use another folder, or remove step-* and shardkeep-generation-* from {} while no job runs in it",
             folder.path.display()
         ))
     }

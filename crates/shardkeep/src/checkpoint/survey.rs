@@ -35,6 +35,10 @@ pub(crate) struct Entry {
     pub(crate) names: Vec<String>,
     /// It is a symbolic link, so its files may be another run's. They are read, and never changed.
     pub(crate) is_link: bool,
+    /// It was copied or linked from another run, so the numbers in its commit mean nothing here.
+    pub(crate) is_imported: bool,
+    /// It lay ahead of the step that the run went back to, so only a resume that names it takes it.
+    pub(crate) is_abandoned: bool,
 }
 
 /// A commit's generation, sequence and step. It is higher for a later commit.
@@ -141,7 +145,15 @@ impl Folder<'_> {
                     "it is a link that leads to nothing",
                 ));
             }
-            Ok(Entry { step, path, condition, names, is_link })
+            Ok(Entry {
+                step,
+                path,
+                condition,
+                names,
+                is_link,
+                is_imported: false,
+                is_abandoned: false,
+            })
         };
         in_parallel(steps, examine)
     }
@@ -172,7 +184,11 @@ impl Entry {
 
     /// Higher for a later commit. Clocks and file times play no part.
     pub(crate) fn order(&self) -> Option<Order> {
-        self.summary().map(|it| (it.commit.run_generation, it.commit.sequence, self.step))
+        let commit = self.summary()?.commit;
+        Some(match self.is_imported {
+            true => (0, 0, self.step),
+            false => (commit.run_generation, commit.sequence, self.step),
+        })
     }
 }
 

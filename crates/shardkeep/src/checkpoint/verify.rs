@@ -5,9 +5,10 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use shardkeep_format::{Catalog, Commit, DataFile, Manifest};
+use shardkeep_store::{in_parallel, is_absent};
 
 use super::find::manifest_of;
-use super::{Checkpoint, Folder};
+use super::{Checkpoint, Folder, MANIFEST};
 use crate::engine::{Need, Reader, Source, batches, files_of};
 use crate::team::Team;
 use crate::{Error, ErrorKind, Result};
@@ -60,6 +61,20 @@ pub(super) fn read_back(
             }
             _ => error,
         })
+}
+
+/// Fails if a checkpoint lacks some of its data, as one does that is still being copied.
+pub(crate) fn check_files_exist(folder: Folder<'_>) -> Result<()> {
+    let Some(bytes) = folder.read(MANIFEST)? else { return Ok(()) };
+    let files = Manifest::decode(&bytes).map_err(|error| folder.unreadable(error))?.files;
+    let check = |DataFile { name, size, .. }| match folder.store.open(&folder.path.join(&name)) {
+        Ok(file) if file.size() == size => Ok(()),
+        // Its job has replaced or pruned it meanwhile.
+        _ if folder.read(MANIFEST)?.as_ref() != Some(&bytes) => Ok(()),
+        Err(error) if !is_absent(&error) => Err(Error::io("open", &folder.path.join(name), error)),
+        _ => Err(Error::damaged(folder.path, format!("{name} is missing or cut short"))),
+    };
+    in_parallel(files, check).map(drop)
 }
 
 /// Checks all of a checkpoint on this rank, as far as its first damage. Not collective.

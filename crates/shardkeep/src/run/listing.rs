@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use shardkeep_store::is_absent;
 
 use super::resume::check_is_run;
-use crate::checkpoint::{Condition, Entry, Folder, expand_home, not_found, ranked};
+use crate::checkpoint::{Condition, Entry, Folder, Run, expand_home, not_found, ranked};
 use crate::team::Team;
 use crate::{Communicator, Error, Options, Result};
 
@@ -45,9 +45,11 @@ impl Options {
             listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),
         }
         check_is_run(run)?;
-        let entries = run.scan()?.entries;
+        let scanned = run.scan()?;
+        scanned.check_not_emptied(run)?;
+        let entries = scanned.entries;
         let (newest, best) =
-            (entries.iter().filter_map(Entry::order).max(), ranked(&entries, None));
+            (Run::current(&entries).and_then(Entry::order), ranked(&entries, None));
         let describe = |entry: &Entry| Saved {
             path: entry.path.clone(),
             step: entry.step,

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::Retention;
 use super::resume::check_is_run;
 use crate::checkpoint::{
-    Condition, Entry, Folder, Marker, check_owner, is_whole, not_found, now_ms,
+    Condition, Entry, Folder, Marker, check_files_exist, check_owner, is_whole, not_found, now_ms,
 };
 use crate::team::Team;
 use crate::{Error, Result};
@@ -33,9 +33,8 @@ pub fn prune(
     retention.check()?;
     let run = Folder { store: &*team.options.store, path: run };
     let entries = survey(team, run, retention, !dry_run)?;
-    let Some(newest) =
-        entries.iter().filter(|entry| entry.is_sound()).max_by_key(|entry| entry.order())
-    else {
+    let sound = entries.iter().filter(|entry| entry.is_sound() && !entry.is_abandoned);
+    let Some(newest) = sound.max_by_key(|entry| entry.order()) else {
         return Err(match entries.iter().any(Entry::is_checkpoint) {
             true => {
                 Error::damaged(run.path, "none of its checkpoints is sound, so none was removed")
@@ -44,6 +43,9 @@ pub fn prune(
         });
     };
     let expired = retention.expired(&entries, newest, now_ms())?;
+    if !expired.is_empty() {
+        check_files_exist(run.at(&newest.path)).map_err(|it| it.and("so nothing was removed"))?;
+    }
     if !dry_run {
         // Its job may have died just before it synced the commit.
         run.at(newest.path.as_path()).sync_if_there()?;

@@ -7,9 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use shardkeep_format::SaveId;
 
-use crate::checkpoint::{
-    Condition, Entry, Folder, History, Marker, Record, Run, lost, passed_over,
-};
+use crate::checkpoint::{Condition, Entry, Folder, Marker, Run, lost, passed_over};
 use crate::error::ensure;
 use crate::load::load;
 use crate::report::{shout, some_of};
@@ -35,6 +33,7 @@ struct Plan {
     candidates: Vec<Candidate>,
     /// What has been lost of the run already.
     damage: Vec<String>,
+    abandoned: Vec<u64>,
     notes: Vec<String>,
 }
 
@@ -65,7 +64,7 @@ fn try_each(
     state: &mut State<'_>,
 ) -> Result<Option<Report>> {
     let (run, is_first) = (Folder { store: &*team.options.store, path: run }, team.rank() == 0);
-    let Plan { candidates, mut damage, notes } = team.on_first(|| plan(run, step))?;
+    let Plan { candidates, mut damage, abandoned, notes } = team.on_first(|| plan(run, step))?;
     for Candidate { step, path, id, is_marked } in candidates {
         // Ranks may reach the run by different paths, unless they reach it through rank 0.
         let own = Path::new(&path).file_name().filter(|_| !team.options.shared.through_first);
@@ -99,9 +98,9 @@ fn try_each(
             }
         }
     }
-    if damage.is_empty() {
-        let is_heard = is_first && !team.options.is_quiet;
-        notes.iter().filter(|_| is_heard).for_each(|note| shout("warning", note));
+    if damage.is_empty() && abandoned.is_empty() {
+        // There is no report to carry them.
+        notes.iter().filter(|_| is_first).for_each(|note| shout("warning", note));
         return Ok(None);
     }
     let all_damaged = Error::new(
@@ -110,7 +109,7 @@ fn try_each(
     );
     let error = all_damaged.and(some_of(damage, "\n  "));
     // After a chosen step, the run may well have later ones that are whole.
-    Err(if step.is_none() { Run::with_advice(run, error) } else { error })
+    Err(if step.is_none() { Run::with_advice(run, &abandoned, error) } else { error })
 }
 
 fn fallback_note(step: u64, damage: &[String], report: &Report) -> String {
@@ -133,18 +132,9 @@ fn plan(run: Folder<'_>, step: Option<u64>) -> Result<Plan> {
     let all: Vec<_> = scanned.entries.into_iter().filter(Entry::is_checkpoint).collect();
     let (mut line, unreadable): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.order().is_some());
     line.sort_by_key(|entry| Reverse(entry.order()));
-    if let Some(&Record { generation, start: Some(start), history }) = scanned.records.last() {
-        // Once a job that went back has committed, what lay ahead of its start is another history.
-        let has_committed = history >= History::Committed((generation, 0, 0))
-            || line.iter().any(|it| it.generation() >= generation)
-            || unreadable.iter().any(|it| it.step > start);
-        let is_abandoned =
-            |entry: &Entry| has_committed && entry.generation() < generation && entry.step > start;
-        let names_one = line.iter().any(|entry| is_abandoned(entry) && Some(entry.step) == step);
-        line.retain(
-            |entry| if names_one { entry.generation() < generation } else { !is_abandoned(entry) },
-        );
-    }
+    let named = line.iter().find(|entry| entry.is_abandoned && Some(entry.step) == step);
+    let named = named.map(|entry| entry.order());
+    line.retain(|entry| named.map_or(!entry.is_abandoned, |named| entry.order() <= named));
     // Their places in the order are lost, so each goes before the first checkpoint of a lower step.
     for &entry in &unreadable {
         line.insert(
@@ -194,7 +184,8 @@ fn plan(run: Folder<'_>, step: Option<u64>) -> Result<Plan> {
     };
     notes.extend(doubt);
     let damage = Vec::from_iter(lost_step.map(|step| lost(run, step)));
-    Ok(Plan { candidates: line.into_iter().filter_map(candidate).collect(), damage, notes })
+    let candidates = line.into_iter().filter_map(candidate).collect();
+    Ok(Plan { candidates, damage, abandoned: Run::abandoned_steps(&all), notes })
 }
 
 /// Refuses paths that would otherwise pass for a new run.

@@ -328,3 +328,113 @@ def test_schedulers_over_one_tensor_rate_resume():
     sk.load(second, "ckpt")
     assert_same(second["optim"].state_dict(), first["optim"].state_dict())
     assert_same(second["sched"].state_dict(), first["sched"].state_dict())
+
+
+def matrices(*keys):
+    return {key: torch.rand(2, 2) for key in keys}
+
+
+Pair = collections.namedtuple("Pair", "left right")
+# What an object saved, and what a fresh one has.
+CHANGES = {
+    "grown": lambda: (matrices("a", "b"), matrices("a")),
+    "shrunk": lambda: (matrices("a"), matrices("a", "b")),
+    "other names": lambda: (matrices("x.b", "x.a"), matrices("x.c", "x.a")),
+    "a longer name": lambda: (matrices("a", "a.mean"), matrices("a")),
+    "other lengths": lambda: ({"a": torch.rand(1, 5)}, matrices("a")),
+    "other dimensions": lambda: ({"a": torch.rand(2, 2, 3)}, matrices("a")),
+    "another dtype": lambda: ({"a": torch.rand(2, 2).double()}, matrices("a")),
+    "a tensor for a dict": lambda: ({"a": torch.rand(2)}, {"a": matrices("b")}),
+    "a list for a dict": lambda: ({"a": [torch.rand(2)]}, {"a": matrices("b")}),
+    "a list for a tuple": lambda: ({"a": [torch.rand(2)]}, {"a": (torch.rand(2),)}),
+    "a named tuple": lambda: ({"a": Pair(torch.rand(2), 1)}, {"a": (torch.rand(2), 0)}),
+    "ordered": lambda: ({"a": collections.OrderedDict(matrices("b"))}, {"a": matrices("b")}),
+    "a list for a deque": lambda: ({"a": [torch.rand(2)]}, {"a": collections.deque()}),
+    "none for a module": lambda: ({"a": None}, {"a": torch.nn.Linear(1, 1)}),
+    "none for a generator": lambda: ({"a": None}, {"a": random.Random()}),
+}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_object_of_the_same_class_gets_what_it_saved(change, is_nested, strict):
+    saved, fresh = ({"inner": it} if is_nested else it for it in CHANGES[change]())
+    sk.save({"it": Callback(**saved)}, "ckpt")
+    report = sk.load({"it": (loaded := Callback(**fresh))}, "ckpt", strict=strict)
+    assert_same(loaded.state, saved)
+    assert list(loaded.state) == list(saved) and report.missing == report.unexpected == []
+
+
+class Wrapper:
+    def __init__(self, layers):
+        self.model = torch.nn.ModuleDict({it: torch.nn.Linear(2, 2) for it in layers})
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "copy": dict(self.model.state_dict())}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.copy = state["copy"]
+
+
+def test_a_wrapped_model_still_moves_between_stages_and_skips_names():
+    def split(path, order):
+        sk.load({"it": (own := Wrapper(order[dist.get_rank()]))}, path)
+        sk.save({"it": own}, f"{path}-split")
+        assert_same(own.copy, {key: whole[key] for key in own.model.state_dict()})
+
+    sk.save({"it": (saved := Wrapper("ab"))}, "ckpt")
+    whole = saved.model.state_dict()
+    run(2, split, "ckpt", "ab")
+    run(2, split, "ckpt-split", "ba")
+    sk.load({"it": (joined := Wrapper("ab"))}, "ckpt-split")
+    assert_same(joined.model.state_dict(), whole)
+    with pytest.raises(sk.MismatchError, match="it.model.c.weight: only in the state"):
+        sk.load({"it": Wrapper("ac")}, "ckpt")
+    assert "it.model.c.bias" in sk.load({"it": Wrapper("ac")}, "ckpt", strict=False).missing
+
+
+def test_each_rank_gets_its_own_keys_in_its_own_order_and_its_own_empty_containers():
+    def own(rank):
+        one = torch.ones(2, 2)
+        return {
+            "order": dict.fromkeys(["ab", "ba"][rank], one),
+            "values": dict.fromkeys(["ab", "ba"][rank], 1),
+            "pending": dict.fromkeys(["a", "b"][rank], one),
+            "window": collections.deque([one] * rank, maxlen=3 + rank),
+            "deep": [{"items": [one] * rank, "last": one}],
+        }
+
+    def there_and_back():
+        mine = own(dist.get_rank())
+        sk.save({"it": Callback(**mine), "top": mine}, "ckpt")
+        full = own(1) | {"pending": matrices("a", "b"), "window": collections.deque()}
+        for fresh in ({}, dict.fromkeys(mine), full):
+            sk.load(state := {"it": Callback(**fresh), "top": None}, "ckpt")
+            for loaded in (state["it"].state, state["top"]):
+                assert {key: repr(it) for key, it in loaded.items()} == {
+                    key: repr(it) for key, it in mine.items()
+                }
+                assert list(loaded) == list(mine)
+
+    run(2, there_and_back)
+
+
+def test_a_numpy_generator_goes_on_spawning_new_children():
+    (saved := np.random.default_rng(1)).spawn(2)
+    sk.save({"rng": saved, "it": Callback(rng=saved)}, "ckpt")
+    sk.load(state := {"rng": np.random.default_rng(), "it": Callback(rng=None)}, "ckpt")
+    expected = saved.spawn(1)[0].random()
+    assert state["rng"].spawn(1)[0].random() == expected
+    assert state["it"].state["rng"].spawn(1)[0].random() == expected
+
+
+def test_an_object_may_copy_the_generator_that_it_is_given():
+    class Copying(Callback):
+        def load_state_dict(self, state):
+            self.state = copy.deepcopy(state)
+
+    sk.save(Copying(rng=random.Random(1)), "ckpt")
+    sk.load(loaded := Copying(rng=random.Random(2)), "ckpt")
+    assert loaded.state["rng"].random() == random.Random(1).random()

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from jobs import assert_same, execute, script
+from omegaconf import OmegaConf
 from test_other_state import Callback
 
 import shardkeep as sk
@@ -182,3 +183,68 @@ def test_an_object_is_never_given_a_dict_in_place_of_an_object():
     sk.save({"it": Callback(teacher=torch.nn.Linear(1, 1))}, "ckpt")
     with pytest.raises(sk.MismatchError, match="it.teacher: .* class Linear, but the state has"):
         sk.load({"it": Callback(teacher=None)}, "ckpt")
+
+
+def test_a_part_of_a_configuration_keeps_the_values_that_it_takes_from_outside():
+    def part(n):
+        inner = {"rate": "${base}", "up": ["${...base}"], "own": n, "again": "${.own}"}
+        return OmegaConf.create({"base": n, "part": inner}).part
+
+    sk.save({"top": part(2), "it": Callback(part=part(2), late=part(2))}, "ckpt")
+    sk.load(state := {"top": part(1), "it": Callback(part=part(1))}, "ckpt")
+    for loaded in (state["top"], *state["it"].state.values()):
+        loaded.own = 5
+        expected = {"rate": 2, "up": [2], "own": 5, "again": 5}
+        assert OmegaConf.to_container(loaded, resolve=True) == expected
+
+
+class History(list):
+    __slots__ = ("best",)
+
+
+class Cache(collections.OrderedDict):
+    def __setitem__(self, key, item):
+        self.writes = getattr(self, "writes", 0) + 1
+        super().__setitem__(key, item)
+
+
+class Table(collections.UserDict):
+    pass
+
+
+class Dotted(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def derived(n, item):
+    history, table, ordered = History([item] * n), Table(a=item), collections.OrderedDict(a=item)
+    history.best, table.mode, ordered.limit, (empty := History()).best = n, Mode(n), n, n
+    (cache := Cache(a=item)).writes = 10 * n
+    return dict(history=history, table=table, ordered=ordered, empty=empty, cache=cache) | {
+        "dotted": Dotted(a=item),
+        "largest": torch.full((1, 1), n).max(0),
+    }
+
+
+@pytest.mark.parametrize("make", [float, lambda n: torch.full((2,), n)])
+@pytest.mark.parametrize("has_pattern", [True, False])
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_subclasses_of_containers_keep_their_classes_and_attributes(is_inner, has_pattern, make):
+    saved, state = derived(2, make(2)), derived(1, make(1))
+    state["history"].append(make(0))
+    before = dict(state := state if has_pattern else dict.fromkeys(state))
+    sk.save({"it": Callback(**saved) if is_inner else saved}, "ckpt")
+    sk.load({"it": (callback := Callback(**state)) if is_inner else state}, "ckpt")
+    for key, it in (callback.state if is_inner else state).items():
+        assert type(it) is type(saved[key]) and repr(it) == repr(saved[key])
+        assert repr(object.__getstate__(it)) == repr(object.__getstate__(saved[key]))
+        assert is_inner or not has_pattern or key == "largest" or it is before[key]
+    assert type(sk.read("ckpt")["it"]["history"]) is list
+
+
+def test_a_containers_attribute_that_is_no_plain_value_is_refused():
+    (history := History([1])).best = torch.ones(1)
+    with pytest.raises(sk.InvalidError, match="it: the attribute `best` of its History"):
+        sk.save({"it": history}, "ckpt")

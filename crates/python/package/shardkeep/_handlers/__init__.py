@@ -7,6 +7,7 @@ need only the standard library and numpy, and tells the registry where the other
 from .._state.registry import register, register_on_import
 from .arrays import Array
 from .containers import Container, DefaultDict, Deque, NamedTuple, Ordered
+from .derived import Derived
 from .generators import GlobalGenerators, RandomGenerator
 from .handler import Value
 from .objects import Stateful
@@ -15,7 +16,7 @@ from .wrappers import FlatBuffer, MergedParts, OwnValue, RanksCopies, Shard
 
 # From the most general to the most particular.
 register(Value(), Helper(), Fields())
-register(Container(), Ordered(), DefaultDict(), NamedTuple(), Deque())
+register(Container(), Ordered(), DefaultDict(), NamedTuple(), Derived(), Deque())
 register(EnumMember(), Stateful(), RandomGenerator(), Array())
 register(Shard(), FlatBuffer(), OwnValue(), MergedParts(), RanksCopies(), GlobalGenerators())
 

@@ -2,16 +2,17 @@
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from .._errors import InvalidError
-from .._state.attributes import KEY, MODULE
+from .._state.attributes import KEY, KEYS, MODULE
 from .._state.building import replace_items
 from .._state.filling import NOTHING, Filling, Loaded, Offered
-from .._state.labels import Label
+from .._state.labels import DERIVED, Label
+from .._state.leaves import about
 from .._state.nesting import saved_key
-from .._state.paths import Key, is_key, key_name, keys_of, name, starts
+from .._state.paths import Key, Path, is_key, key_name, keys_of, name, starts
 from .._state.registry import general_handler, handler_of
 from .._state.saver import Saver
 from .._state.spot import Spot
@@ -19,7 +20,7 @@ from .._state.values import is_container, plain
 from .._state.wrappers import Sharded
 from .handler import Handler, Labelled
 
-_FACTORIES = {it.__name__: it for it in (bool, int, float, str, list, tuple, dict, set, deque)}
+FACTORIES = {it.__name__: it for it in (bool, int, float, str, list, tuple, dict, set, deque)}
 
 
 class Container(Handler):
@@ -29,8 +30,7 @@ class Container(Handler):
         return is_container(item)
 
     def as_value(self, item: Any) -> tuple[Label | None, Any]:
-        builtin = dict if isinstance(item, Mapping) else list if isinstance(item, list) else tuple
-        return self.label_of(item), builtin(item)
+        return self.label_of(item), as_builtin(item)
 
     def label_of(self, item: Any) -> Label | None:
         """Without a label, a container gets its class only from the state that a load fills."""
@@ -48,6 +48,12 @@ class Container(Handler):
         keys = keys_of(item)
         if len(keys) < len(item):
             saver.refuse(spot, "two of its keys have the same `repr`; use text")
+        if (
+            isinstance(item, Mapping)
+            and (spot.path or spot.is_inner)
+            and saver.leaves.ranks.size > 1
+        ):
+            saver.attribute(spot, KEYS, list(map(key_name, keys)))
         for key, own in keys.items():
             if isinstance(item, Mapping) and not is_key(own):
                 save_key(saver, own, spot, key)
@@ -60,9 +66,9 @@ class Container(Handler):
         offered = filling.own(spot.path) if spot.is_inner else []
         # In an object, a dict takes its saved order and a list its saved length.
         places = {it: at for at, it in enumerate({key_name(r[0]): 0 for r, _ in offered if r})}
-        if spot.is_inner and _may_shrink(filling, item, spot):
-            kept = {start for rest, _ in offered for start in starts(name(rest))}
-            keys = {key: own for key, own in keys.items() if key_name(key) in kept}
+        places = offered and filling.attributes.key_order(spot.path) or places
+        if spot.is_inner:
+            keys = _kept(filling, item, keys, spot)
         parts = {key: filling.visit(item[own], spot.at(key)) for key, own in keys.items()}
         added = _additions(filling, item, keys, offered, spot) if offered else {}
         parts |= {key: filling.grow(it, spot.at(key)) for key, it in added.items()}
@@ -72,13 +78,24 @@ class Container(Handler):
             found = {key: it for key in order if (it := parts[key]()) is not NOTHING}
             own = keys | {key: loaded_key(filling, spot.at(key)) for key in added}
             items = {own[key]: it for key, it in found.items()}
-            result = _rebuilt(item, items, in_place=not spot.is_inner)
-            if _metadata(item) and _metadata(result):
+            result = self._with_items(filling, item, items, spot)
+            if _metadata(item) and hasattr(result, "__dict__"):
                 saved = filling.attributes.under(spot.path, MODULE)
                 result._metadata = OrderedDict(_metadata(item) | saved)
             return result
 
         return loaded
+
+    def _with_items(self, filling: Filling, item: Any, items: dict[Any, Any], spot: Spot) -> Any:
+        saved = None if spot.is_unpacked else filling.attributes.label(spot.path)
+        is_derived = saved is not None and saved.kind == self.kind == DERIVED
+        own = self.label_of(item) or Label("")
+        if not saved or not (is_derived or spot.is_same_class and saved[:2] != own[:2]):
+            return _rebuilt(item, items, in_place=not spot.is_inner)
+        contents = items if isinstance(item, Mapping) else [items[it] for it in sorted(items)]
+        with about(spot.path):
+            like = item if is_derived else None
+            return filling.builder.instance(like, saved, contents, spot, not spot.is_inner)
 
     def pass_over(self, filling: Filling, item: Any, spot: Spot) -> None:
         for key, own in keys_of(item).items():
@@ -96,7 +113,7 @@ class Container(Handler):
                 )
 
 
-class _LabelledContainer(Container, Labelled):
+class LabelledContainer(Container, Labelled):
     """The label serves where the state that is filled has no such container to copy."""
 
     def takes(self, item: Any) -> bool:
@@ -109,7 +126,7 @@ class _LabelledContainer(Container, Labelled):
         return item
 
 
-class Ordered(_LabelledContainer):
+class Ordered(LabelledContainer):
     kind = "ordered"
 
     def takes_class(self, cls: type) -> bool:
@@ -119,21 +136,21 @@ class Ordered(_LabelledContainer):
         return contents if isinstance(contents, OrderedDict) else OrderedDict(contents)
 
 
-class DefaultDict(_LabelledContainer):
+class DefaultDict(LabelledContainer):
     kind = "defaultdict"
 
     def takes_class(self, cls: type) -> bool:
         return cls is defaultdict
 
     def label_of(self, item: Any) -> Label | None:
-        names = [name for name, it in _FACTORIES.items() if it is item.default_factory]
+        names = [name for name, it in FACTORIES.items() if it is item.default_factory]
         return Label(self.kind, names[0]) if names else None
 
     def pack(self, cls: Any, label: Label, contents: Any, like: Any) -> Any:
-        return defaultdict(_FACTORIES.get(label.name), contents) if like is None else contents
+        return defaultdict(FACTORIES.get(label.name), contents) if like is None else contents
 
 
-class NamedTuple(_LabelledContainer):
+class NamedTuple(LabelledContainer):
     kind = "namedtuple"
     names_classes = True
 
@@ -182,6 +199,12 @@ class Deque(Labelled):
         return item
 
 
+def as_builtin(container: Any) -> Any:
+    if isinstance(container, Mapping):
+        return dict(container)
+    return list(container) if isinstance(container, list) else tuple(container)
+
+
 def save_key(saver: Saver, own: Any, spot: Spot, key: Key) -> None:
     """Records the key of the map at `spot` that `key` stands for in a path."""
     if plain(own):
@@ -205,12 +228,28 @@ def _metadata(container: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _has_weights(container: Any) -> bool:
+def _has_weights(filling: Filling, container: Any, spot: Spot) -> bool:
     """Whether a map's keys are a model's, so that other keys belong to another stage or model."""
-    if not isinstance(container, Mapping) or not _has_names(container):
+    if not _has_names(container):
         return False
-    tensors = (it.local if isinstance(it, Sharded) else it for it in container.values())
-    return any(general_handler(it).is_tensor and it.ndim > 1 for it in tensors)
+    tensors = [it.local if isinstance(it, Sharded) else it for it in container.values()]
+    if not spot.is_same_class:
+        return any(general_handler(it).is_tensor and it.ndim > 1 for it in tensors)
+    # In an object of the same class, keys are data unless they look like parameters' names.
+    has_matrices = any(len(it.shape) > 1 for _, it in filling.offers.under(spot.path))
+    return bool(_metadata(container)) or has_matrices and any("." in key for key in container)
+
+
+def _takes_saved_keys(filling: Filling, container: Any, spot: Spot) -> bool:
+    """Without `strict`, a module's own state dict skips names, as the module would."""
+    return spot.is_same_class and (filling.request.strict or not _metadata(container))
+
+
+def _names(rest: Path, spot: Spot) -> Iterable[str]:
+    """The keys that an offer may lie under. Another class may have cut the names at other dots."""
+    if spot.is_same_class:
+        return (name(rest[: end + 1]) for end in range(len(rest)))
+    return starts(name(rest))
 
 
 def _is_replaced(filling: Filling, container: Any, spot: Spot) -> bool:
@@ -219,16 +258,36 @@ def _is_replaced(filling: Filling, container: Any, spot: Spot) -> bool:
     is_value = offer is not None and offer.dtype is None
     if is_value and spot.is_inner:
         return True
+    if filling.is_exact(spot):
+        rest = filling.offers.under(spot.path)[0][0]
+        saved = None if not rest else rest[0][1] if isinstance(rest[0], tuple) else "map"
+        if saved != ("map" if isinstance(container, Mapping) else isinstance(container, tuple)):
+            return True
     is_map = isinstance(container, Mapping) and container and all(map(is_key, container))
     return (is_value or not is_map) and plain(container) is not None
 
 
-def _may_shrink(filling: Filling, container: Any, spot: Spot) -> bool:
-    """Whether an object's container loses the items that were not saved."""
-    if not (filling.is_chosen(spot.path) and filling.offers.under(spot.path)):
-        return False
-    is_data = spot.is_same_class and spot.path != spot.owner and filling.request.strict
-    return not isinstance(container, Mapping) or is_data and not _has_weights(container)
+def _kept(filling: Filling, container: Any, keys: dict[Key, Any], spot: Spot) -> dict[Key, Any]:
+    """Those keys of an object's container that it does not lose for not having been saved."""
+    offered, is_map = filling.offers.under(spot.path), isinstance(container, Mapping)
+    may_shrink = not is_map or _takes_saved_keys(filling, container, spot)
+    if not (may_shrink and offered and filling.is_chosen(spot.path)):
+        return keys
+    attributes, has_weights = filling.attributes, _has_weights(filling, container, spot)
+    saved = {it for rest, _ in offered for it in _names(rest, spot)}
+    own_keys = attributes.key_order(spot.path)
+    is_other_job = is_map and not own_keys and attributes.get(spot.path, KEYS)
+    if not (has_weights or is_other_job):
+        saved &= {
+            *own_keys,
+            *(it for rest, _ in filling.own(spot.path) for it in _names(rest, spot)),
+        }
+    if is_map and (lost := [key for key in keys if key_name(key) not in saved]):
+        filling.differences.append((spot.path, f"{name(spot.at(lost[0]).path)}: only in the state"))
+        if has_weights:
+            names = ", ".join(map(key_name, lost[:8]))
+            filling.notes.append(f"{name(spot.path) or 'the state'}: saved without {names}")
+    return {key: own for key, own in keys.items() if key_name(key) in saved}
 
 
 def _additions(
@@ -236,11 +295,14 @@ def _additions(
 ) -> dict[Key, Offered]:
     """What an object saved, and its `state_dict()` lacks now."""
     known = set(map(key_name, keys))
-    new = [(rest, it) for rest, it in offered if rest and known.isdisjoint(starts(name(rest)))]
-    if any(it.dtype for _, it in new) and _has_weights(container):
-        is_data = spot.is_same_class and filling.request.strict
-        tensors = filling.leftovers([it for it in new if it[1].dtype]) if is_data else []
-        new = [it for it in new if not it[1].dtype] + tensors
+    new = [(rest, it) for rest, it in offered if rest and known.isdisjoint(_names(rest, spot))]
+    if any(it.dtype for _, it in new) and _has_weights(filling, container, spot):
+        if _takes_saved_keys(filling, container, spot):
+            new = filling.leftovers(new)
+        else:
+            new = [it for it in new if not it[1].dtype]
+    for _, offer in new[:1] if isinstance(container, Mapping) else ():
+        filling.differences.append((spot.path, f"{offer.name}: only in the checkpoint"))
     added: dict[Key, Offered] = {}
     for rest, offer in new:
         added.setdefault(rest[0], []).append((rest[1:], offer))

@@ -91,8 +91,11 @@ class RandomGenerator(Labelled):
         _save(saver, _checked(item), spot)
 
     def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
-        _load(filling, _checked(item), spot)
-        return lambda: item
+        if filling.is_exact(spot) and filling.attributes.label(spot.path) != self.label(item):
+            return filling.replace(item, spot)
+        restore = _load(filling, _checked(item), spot)
+        # An object may copy the generator that it is given, before the generators' turn.
+        return lambda: (filling.is_committing and spot.is_inner and restore(), item)[1]
 
 
 class GlobalGenerators(Handler):
@@ -120,7 +123,8 @@ def _save(saver: Saver, generator: Generator, spot: Spot) -> None:
         saver.leaves.value(spot.path, ValueLeaf(Slot.of(generator.get()), is_generator=True))
 
 
-def _load(filling: Filling, generator: Generator, spot: Spot) -> None:
+def _load(filling: Filling, generator: Generator, spot: Spot) -> Callable[[], object]:
+    """Returns what gives the generator its saved state."""
     state = filling.value(spot.path, is_generator=True)
 
     def check() -> None:
@@ -136,6 +140,7 @@ def _load(filling: Filling, generator: Generator, spot: Spot) -> None:
 
     filling.checks.append((spot.path, check))
     filling.commits.append((Turn.GENERATOR, spot.path, commit))
+    return commit
 
 
 def _checked(value: Any) -> Generator:
@@ -189,12 +194,19 @@ def _legacy_numpy(rng: Any) -> Generator:
 
 
 def _numpy(bits: Any) -> Generator:
-    def put(state: Any) -> None:
-        bits.state = state
+    """The seed sequence decides what `spawn` gives. Before numpy 2, it cannot be set."""
+    has_seeds = int(np.__version__.partition(".")[0]) >= 2
 
-    return Generator(
-        lambda: _plain(bits.state), put, lambda seed: put(type(bits)(seed).state), type(bits)
-    )
+    def get(bits: Any) -> Any:
+        is_kept = has_seeds and type(bits.seed_seq) is np.random.SeedSequence
+        return _plain(bits.state | ({"seed_seq": bits.seed_seq.state} if is_kept else {}))
+
+    def put(state: Any) -> None:
+        bits.state = {key: it for key, it in state.items() if key != "seed_seq"}
+        if has_seeds and "seed_seq" in state:
+            bits.__setstate__((bits.state, np.random.SeedSequence(**state["seed_seq"])))
+
+    return Generator(lambda: get(bits), put, lambda seed: put(get(type(bits)(seed))), type(bits))
 
 
 def _torch(torch: Any, rng: Any) -> Generator:

@@ -116,7 +116,8 @@ class Labelled(Handler):
         own, saved = self.label(item), filling.attributes.label(spot.path)
         offer = filling.offers.at(spot.path)
         is_value = saved is None and offer is not None and offer.dtype is None
-        if is_value or spot.is_inner and saved is not None and saved[:2] != own[:2]:
+        is_other = spot.is_inner and saved[:2] != own[:2] if saved else filling.is_exact(spot)
+        if is_value or is_other:
             return filling.replace(item, spot)
         label = saved if saved and saved.kind == self.kind else own
         return self.load_contents(filling, item, self.pattern(item, label), label, spot)

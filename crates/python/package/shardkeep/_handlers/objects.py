@@ -34,6 +34,8 @@ class Stateful(Handler):
         saver.postpone(lambda: self.save_state(saver, item, spot), spot, self.stage)
 
     def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
+        if filling.is_exact(spot) and not filling.attributes.get(spot.path, OBJECT):
+            return filling.replace(item, spot)
         filling.postpone(lambda: self.load_state(filling, item, spot), spot, self.stage)
         return lambda: item
 

@@ -1,9 +1,15 @@
-"""OmegaConf's configurations, which Hydra uses. Interpolations are stored unresolved."""
+"""OmegaConf's configurations, which Hydra uses.
 
+Interpolations are stored unresolved, unless they may refer to something outside the saved node.
+"""
+
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from omegaconf import OmegaConf, flag_override
+from omegaconf.errors import OmegaConfBaseException
 
 from .._state.filling import Filling, Loaded
 from .._state.labels import Label
@@ -20,7 +26,8 @@ class Configuration(Labelled):
         return bool(OmegaConf.is_config(item))
 
     def unpack(self, item: Any) -> Any:
-        return OmegaConf.to_container(item, resolve=False)
+        contents = OmegaConf.to_container(item)
+        return contents if item._get_parent() is None else _self_contained(item, contents, 1)
 
     def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
         # Its keys are data, so it takes those that were saved.
@@ -38,10 +45,10 @@ class Configuration(Labelled):
         return self._assign(like.__deepcopy__({}), contents)
 
     def update(self, item: Any, new: Any) -> Any:
-        return self._assign(item, self.unpack(new)) if type(item) is type(new) else new
+        return self._assign(item, OmegaConf.to_container(new)) if type(item) is type(new) else new
 
     def _assign(self, config: Any, contents: Any) -> Any:
-        old = self.unpack(config)
+        old: Any = OmegaConf.to_container(config)
         with flag_override(config, ["readonly", "struct"], [False, False]):
             if isinstance(contents, list):
                 config[:] = contents
@@ -54,6 +61,28 @@ class Configuration(Labelled):
                 elif key not in old or repr(old[key]) != repr(item):
                     config[key] = item
         return config
+
+
+def _self_contained(node: Any, contents: Any, depth: int) -> Any:
+    """Resolves those interpolations in a node's contents that go up by more than `depth` dots."""
+    for key, item in list(contents.items() if isinstance(contents, dict) else enumerate(contents)):
+        if isinstance(item, dict | list):
+            _self_contained(node[key], item, depth + 1)
+        elif isinstance(item, str) and _reaches_out(item, depth):
+            # One that cannot be resolved has no value to lose.
+            with suppress(OmegaConfBaseException):
+                found = node[key]
+                is_config = OmegaConf.is_config(found)
+                contents[key] = OmegaConf.to_container(found, resolve=True) if is_config else found
+    return contents
+
+
+def _reaches_out(text: str, depth: int) -> bool:
+    """A key without leading dots starts at the root. Few resolvers take keys."""
+    return any(
+        key.startswith(("oc.select", "oc.dict")) if colon else not 0 < len(dots) <= depth
+        for dots, key, colon in re.findall(r"\$\{\s*(\.*)([^${}:]*)(:?)", text)
+    )
 
 
 register(Configuration())

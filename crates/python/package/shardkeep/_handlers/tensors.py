@@ -68,14 +68,13 @@ class Tensor(Handler):
     def _renewed(self, filling: Filling, old: Any, offer: Offer, spot: Spot) -> Any:
         """A new tensor leaves an object alone until its `load_state_dict`, whatever that does."""
         shape, dtype = tuple(old.shape), str(old.dtype).removeprefix("torch.")
-        if len(shape) <= 1 or 0 in shape:
-            # Counters and histories change their form.
+        # In an object of another class, only counters and histories change their form.
+        if spot.is_same_class or len(shape) <= 1 or 0 in shape:
+            if len(shape) > 1 and shape != offer.shape:
+                change = f"saved as {list(offer.shape)}, but {list(shape)} in the state"
+                filling.differences.append((spot.path, f"{name(spot.path)}: {change}"))
             is_cast = filling.request.cast and shape == offer.shape
             shape, dtype = offer.shape, dtype if is_cast else str(offer.dtype)
-        elif spot.is_same_class and _has_grown(shape, offer.shape):
-            change = f"saved as {list(offer.shape)}, but {list(shape)} in the state"
-            filling.differences.append((spot.path, f"{name(spot.path)}: {change}"))
-            shape = offer.shape
         order = filling.attributes.dim_order(offer) if shape == offer.shape else None
         if order is None and not spot.is_same_class and shape == tuple(old.shape):
             order = self.dim_order(old)
@@ -83,9 +82,3 @@ class Tensor(Handler):
         if new is None:
             filling.notes.append(f"{name(spot.path)}: filled in place, for lack of device memory")
         return old if new is None else new
-
-
-def _has_grown(own: tuple[int, ...], saved: tuple[int, ...]) -> bool:
-    """Whether a matrix differs only in one length, as a buffer of rows may. 1 would broadcast."""
-    lengths = [new for old, new in zip(own, saved, strict=False) if old != new]
-    return len(own) == len(saved) and len(lengths) == 1 and lengths != [1]

@@ -11,6 +11,10 @@ from .paths import Path, name
 
 # A map's key that is neither text nor an integer.
 KEY = "key"
+# The names of a map's keys in their order, which the merged leaves of several ranks do not tell.
+KEYS = "keys"
+# An empty container. Its leaf is left out if other ranks have items there.
+EMPTY = "empty"
 # A module's entry in the `_metadata` of torch's state dicts, which has its version.
 MODULE = "module"
 # The class of an object that has `state_dict`.
@@ -45,6 +49,14 @@ class Attributes:
         start = name(path) + "." if path else ""
         found = (self._first[attribute] | self._own[attribute]).items()
         return {it[len(start) :]: value for it, value in found if f"{it}.".startswith(start)}
+
+    def all_own(self, attribute: str) -> dict[str, Any]:
+        """All that this very rank saved, by the names of their places."""
+        return self._own[attribute]
+
+    def key_order(self, path: Path) -> dict[str, int]:
+        """The position of each key in this rank's map, by its name, if that is recorded."""
+        return {key: at for at, key in enumerate(self.own(path, KEYS) or ())}
 
     def label(self, path: Path) -> Label | None:
         return Label(*fields) if (fields := self.get(path, LABEL)) else None

@@ -19,10 +19,8 @@ _SCALARS = {type(None), bool, int, float, str, bytes}
 class Builder:
     """Without `finds_classes`, objects of the program's own classes stay plain data."""
 
-    def __init__(
-        self, notes: list[str], *, finds_classes: bool = True, strict: bool = True
-    ) -> None:
-        self._notes, self._finds_classes, self._strict = notes, finds_classes, strict
+    def __init__(self, notes: list[str], *, finds_classes: bool = True) -> None:
+        self._notes, self._finds_classes = notes, finds_classes
         self._classes: dict[tuple[str, str, Any], type | None] = {}
 
     def fit(self, old: Any, new: Any, spot: Spot, *, in_place: bool = False) -> Any:
@@ -54,7 +52,7 @@ class Builder:
             built = handler.pack(cls, label._replace(detail=detail), contents, like)
             return handler.update(like, built) if in_place and like is not None else built
         problem = f"its class {label.name or label.kind} is not defined in this program"
-        if spot.is_inner and self._strict:
+        if spot.is_inner:
             raise MismatchError(f"{problem}; import it before the load")
         if (note := f"{name(spot.path)}: {problem}, so it is plain data") not in self._notes:
             self._notes.append(note)

@@ -1,5 +1,6 @@
 """A pass over a state that gives each place in it a target, from what a source offers."""
 
+import copy
 import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from .._errors import MismatchError
 from .._native import Slot
 from .._ranks.connection import Ranks
 from .allocation import empty
-from .attributes import OBJECT, Attributes
+from .attributes import EMPTY, OBJECT, Attributes
 from .building import Builder
 from .labels import GENERATOR
 from .leaves import ValueLeaf, about
@@ -64,8 +65,9 @@ class Filling(Walk):
         self._above_only = {start for prefix in request.only for start in starts(prefix)}
         self.request, self.global_generators = request, Offers(added)
         self.offers = Offers([it for it in offers if it not in added] if added else offers)
+        self._empty = self._offer_empty_containers()
         self.ignored: list[Path] = [offer.path for offer in added]
-        self.builder = Builder(self.notes, strict=request.strict)
+        self.builder = Builder(self.notes)
         self.checks: list[tuple[Path, Callable[[], object]]] = []
         self.commits: list[tuple[Turn, Path, Callable[[], object]]] = []
         # Names that did not match, as objects' own loading found without `strict`.
@@ -74,7 +76,22 @@ class Filling(Walk):
         # Where objects get other names or shapes than their own, each with a description.
         self.differences: list[tuple[Path, str]] = []
         self.has_rng = self.takes_leftovers = False
+        # Until this is set, tensors are not filled yet, and nothing of the user's may change.
+        self.is_committing = False
         self._new_tensors: dict[tuple[Path, int | None], Any] = {}
+
+    def _offer_empty_containers(self) -> dict[Path, Any]:
+        """Offers this rank's empty containers in places where other ranks had items."""
+        found = {}
+        for place, container in self.attributes.all_own(EMPTY).items():
+            for _, offer in self.offers.under((place,))[:1]:
+                paths = (offer.path[:end] for end in range(1, len(offer.path)))
+                found |= {it: container for it in paths if name(it) == place}
+        if found:
+            own = [Offer(it, name(it), None, (), "", "own", True, None) for it in found]
+            others = {offer for it in found for _, offer in self.offers.under(it)}
+            self.offers = Offers([*(it for it in self.offers.all if it not in others), *own])
+        return found
 
     def walk(self, state: Any) -> Loaded:
         root = self.visit(state, Spot())
@@ -104,6 +121,12 @@ class Filling(Walk):
         only = self.request.only
         return not only or not only.isdisjoint(starts(name(path)))
 
+    def is_exact(self, spot: Spot) -> bool:
+        """Whether the source tells what kind of thing was at `spot`, and the pattern has no say."""
+        is_whole = spot.is_same_class and not spot.is_unpacked and self.is_chosen(spot.path)
+        is_recorded = is_whole and self.attributes.get(spot.owner or (), OBJECT)
+        return bool(is_recorded and self.offers.under(spot.path))
+
     def own(self, path: Path) -> Offered:
         """What may be added at `path`. What only other ranks had there is not for this one."""
         return [(rest, it) for rest, it in self.offers.under(path) if it.is_own or not rest]
@@ -117,6 +140,8 @@ class Filling(Walk):
 
     def value(self, path: Path, *, is_generator: bool = False) -> Loaded:
         """A saved value as it was read, or `NOTHING`."""
+        if path in self._empty:
+            return lambda: copy.deepcopy(self._empty[path])
         slot, taken = Slot(), [NOTHING]
         self.leaves.value(path, ValueLeaf(slot, is_generator=is_generator))
 
@@ -170,7 +195,7 @@ class Filling(Walk):
         self, offered: Offered, spot: Spot, allocate: Callable[[Offer], Any] | None
     ) -> Loaded:
         offered = [(rest, it) for rest, it in offered if it.copy != "absent"]
-        if spot.is_inner and self.request.strict:
+        if spot.is_inner:
             self._check_no_objects(offered, spot)
         parts = [(rest, self._new(offer, spot, allocate)) for rest, offer in offered]
 

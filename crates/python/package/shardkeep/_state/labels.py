@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 LABEL = "class"
 # The kinds of label of a random number generator, and of an object in an optimizer's state.
 GENERATOR, HELPER = "generator", "helper"
+# The kinds of label of a subclass of a container, and of a tensor that has more than its elements.
+DERIVED, TENSOR = "derived", "tensor"
 
 
 class Label(NamedTuple):

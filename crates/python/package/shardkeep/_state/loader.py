@@ -70,6 +70,7 @@ class Loader:
 
     def commit(self) -> None:
         assert self._filling
+        self._filling.is_committing = True
         self._put_back()
         filled = (it.content for it in self._leaves if self._filling.offers.at(it.path))
         tensors = [it for it in filled if isinstance(it, TensorLeaf)]

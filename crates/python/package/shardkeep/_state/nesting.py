@@ -6,7 +6,7 @@ from typing import Any
 
 from .attributes import KEY, MODULE, Attributes
 from .labels import Unbuilt
-from .paths import Key, Path
+from .paths import Key, Path, key_name
 
 
 class _Branch(dict[Key, Any]):
@@ -46,9 +46,10 @@ def _finish(node: Any, path: Path, attributes: Attributes) -> Any:
 
 
 def _container(node: _Branch, path: Path, attributes: Attributes) -> Any:
+    order = attributes.key_order(path)
     items = {
-        saved_key((*path, key), attributes): _finish(it, (*path, key), attributes)
-        for key, it in node.items()
+        saved_key((*path, key), attributes): _finish(node[key], (*path, key), attributes)
+        for key in sorted(node, key=lambda key: order.get(key_name(key), len(order)))
     }
     places = [key for key in node if isinstance(key, tuple)]
     # Positions come from a file, so they must not decide how much is allocated.

@@ -4,6 +4,7 @@ from typing import Any
 
 from .._native import Slot
 from .._ranks.connection import Ranks
+from .attributes import EMPTY
 from .labels import HELPER, LABEL, Label
 from .leaves import Leaf, ValueLeaf
 from .registry import handler_of, handler_of_kind
@@ -45,6 +46,8 @@ class Saver(Walk):
 
     def value(self, slot: Slot, spot: Spot, *, is_empty: bool = False) -> None:
         self.leaves.value(spot.path, ValueLeaf(slot, spot.is_per_rank, is_empty=is_empty))
+        if is_empty and self.leaves.ranks.size > 1:
+            self.leaves.attribute(spot.path, EMPTY, slot)
 
     def attribute(self, spot: Spot, attribute: str, value: Any) -> None:
         self.leaves.attribute(spot.path, attribute, self.slot(value, spot))

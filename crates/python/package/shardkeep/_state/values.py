@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._native import Slot
-from .labels import Label, Unbuilt
+from .labels import DERIVED, Label, Unbuilt
 from .memory import NUMPY_TYPES, torch_if_imported
 from .registry import handler_of
 
@@ -76,6 +76,7 @@ _RESTORERS: dict[str, _Conversion] = {
     "torch.size": lambda sizes: _torch().Size(sizes),
     "torch.device": lambda name: _torch().device(name),
     "seed": Seed,
+    DERIVED: lambda parts: Unbuilt(Label(DERIVED, *parts[:2]), parts[2]),
 }
 
 
@@ -94,7 +95,10 @@ def are_equal(first: Any, second: Any) -> bool:
 
 def simplify(value: Any) -> tuple[str | None, Any]:
     """A tag and a simpler value. Raises `TypeError`, with advice, if there is none."""
-    if type(value) in _TYPES:
+    has_attributes = isinstance(value, dict) and getattr(value, "__dict__", {}).keys() - {
+        "_metadata"
+    }
+    if type(value) in _TYPES and not has_attributes:
         tag, simplifier, _ = _TYPES[type(value)]
         return tag, simplifier(value)
     if isinstance(value, np.generic) and f"numpy.{value.dtype.name}" in _SCALARS:
@@ -111,6 +115,8 @@ def simplify(value: Any) -> tuple[str | None, Any]:
     if (simpler := handler_of(value).as_value(value)) is None:
         raise TypeError(_advice(value))
     label, contents = simpler
+    if label and label.kind == DERIVED and label.detail:
+        return DERIVED, (label.name, label.detail, contents)
     return label and f"{label.kind}:{label.name}", contents
 
 

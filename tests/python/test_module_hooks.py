@@ -280,3 +280,40 @@ def test_a_scripted_or_exported_module_resumes():
         return training(model, model.parameters())
 
     assert compare(make) == "exact"
+
+
+def test_a_module_is_asked_for_its_state_as_torch_save_would():
+    class Halved(nn.Linear):
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            super()._save_to_state_dict(state, prefix, keep_vars)
+            if not keep_vars:
+                state[prefix + "weight"] = state[prefix + "weight"] / 2
+
+        def _load_from_state_dict(self, state, prefix, *rest):
+            state[prefix + "weight"] = state[prefix + "weight"] * 2
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    def make():
+        return training(model := nn.Sequential(Halved(4, 4)), model.parameters())
+
+    assert compare(make) == "exact"
+
+
+@pytest.mark.parametrize("later", [torch.ones(3), torch.ones(2).long()])
+def test_a_buffer_that_changed_its_form_is_a_mismatch_whose_advice_works(later):
+    def holding(buffer):
+        (model := nn.Linear(1, 1)).register_buffer("seen", buffer)
+        return model
+
+    def take(module, state, *_):
+        module.seen = torch.empty_like(state["seen"])
+
+    sk.save(holding(later), "ckpt")
+    with pytest.raises(sk.MismatchError, match="seen: saved as .* give it the saved form"):
+        sk.load(holding(torch.zeros(2)), "ckpt")
+    with pytest.raises(sk.MismatchError, match="seen: saved as"):
+        sk.load(hooked(holding(torch.zeros(2))), "ckpt")
+    (by_hook := holding(torch.zeros(2)))._register_load_state_dict_pre_hook(take, with_module=True)
+    for model in (by_hook, holding(torch.zeros_like(later))):
+        sk.load(model, "ckpt")
+        assert_same(model.seen, later)

@@ -167,3 +167,106 @@ def test_interleaved_targets_are_not_compared_pair_by_pair(cut, monkeypatch):
     sk.load(cut(target := np.zeros(4000, int)), "ckpt")
     assert_same(target, np.arange(4000))
     assert len(calls) <= 2 * len(parts)
+
+
+def with_views(n):
+    flat = torch.arange(12.0) * n
+    views = [flat[:6].view(2, 3).T, flat[6:], flat[1:2].expand(3), flat.view(torch.int32)[2:4]]
+    return {"views": views, "flat": flat}
+
+
+def as_objects(state):
+    return {key: Callback(it=it) for key, it in state.items()}
+
+
+@pytest.mark.parametrize("fresh", ["none", "flat", "whole"])
+@pytest.mark.parametrize("place", ["state", "object", "two objects"])
+def test_views_of_one_storage_are_views_again(place, fresh):
+    put, get = {
+        "state": (dict, dict),
+        "object": (lambda it: {"o": Callback(**it)}, lambda it: it["o"].state),
+        "two objects": (as_objects, lambda all: {k: it.state["it"] for k, it in all.items()}),
+    }[place]
+    saved, young = with_views(1), with_views(0)
+    if fresh != "whole" or place == "state":
+        young |= {"views": []} if fresh != "none" else dict.fromkeys(young)
+    sk.save(put(saved), "ckpt")
+    sk.load(state := put(young), "ckpt")
+    for it in (saved, get(state)):
+        it["flat"] += 1
+    assert_same(get(state), saved)
+
+
+def test_what_was_in_two_places_is_one_object_again():
+    def make():
+        history, array, weight = [1.0], np.ones(2), nn.Parameter(torch.ones(2))
+        pool = {"items": [torch.ones(1)], "history": history}
+        first = Callback(pool=pool, pair=(array, weight), apart=[1.0])
+        return {"a": first, "b": Callback(pool=pool, all=[history, array, weight])}
+
+    sk.save({"job": make()}, "ckpt")
+    for state in (make(), {"a": Callback(), "b": Callback()}):
+        sk.load({"job": state}, "ckpt")
+        a, b = (it.state for it in state.values())
+        assert a["pool"] is b["pool"] and a["pool"]["history"] is b["all"][0] is not a["apart"]
+        assert a["pair"][0] is b["all"][1] and a["pair"][1] is b["all"][2]
+
+
+def test_the_states_own_containers_stay_and_new_places_share_them():
+    sk.save({"a": (shared := [1]), "b": shared, "c": {0: shared}}, "ckpt")
+    sk.load(state := {"c": None, "a": (a := []), "b": (b := [])}, "ckpt")
+    assert state["a"] is a and state["b"] is b and a == b == [1]
+    assert any(state["c"][0] is it for it in (a, b))
+
+
+def test_extra_state_keeps_what_it_shares():
+    class Remembering(nn.Module):
+        def get_extra_state(self):
+            return self.state
+
+        def set_extra_state(self, state):
+            self.state = state
+
+    saved, loaded = Remembering(), Remembering()
+    saved.state, loaded.state = {"a": (shared := [torch.ones(1)]), "b": shared}, None
+    sk.save(nn.Sequential(saved), "ckpt")
+    sk.load(nn.Sequential(loaded), "ckpt")
+    assert loaded.state["a"] is loaded.state["b"]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def decorated(n, size=2):
+    made = {
+        "plain": torch.full((size,), n / 2),
+        "tagged": torch.full((size,), n / 2).as_subclass(Tagged),
+        "trained": torch.full((size,), n / 2, requires_grad=True),
+        "parameter": nn.Parameter(torch.full((size,), n / 2)),
+        "frozen": nn.Parameter(torch.full((size,), n / 2), requires_grad=False),
+    }
+    made["plain"].scale = made["tagged"].scale = n
+    return made
+
+
+@pytest.mark.parametrize(
+    ("is_inner", "size"), [(False, None), (False, 2), (True, None), (True, 2), (True, 3)]
+)
+def test_a_tensor_keeps_its_class_its_attributes_and_its_need_of_a_gradient(is_inner, size):
+    saved, state = decorated(2), decorated(1, size) if size else dict.fromkeys(decorated(1))
+    before = dict(state)
+    sk.save({"it": Callback(**saved) if is_inner else saved}, "ckpt")
+    sk.load({"it": (callback := Callback(**state)) if is_inner else state}, "ckpt")
+    loaded = callback.state if is_inner else state
+    for key, it in saved.items():
+        forms = ((type(t), vars(t), t.requires_grad, t.tolist()) for t in (loaded[key], it))
+        assert_same(*forms)
+    assert (loaded["parameter"] is before["parameter"]) == (size == 2)
+
+
+def test_a_tensors_attribute_that_is_no_plain_value_is_refused_in_an_object():
+    (tensor := torch.ones(1)).scale = torch.ones(1)
+    with pytest.raises(sk.InvalidError, match="it: its attribute `scale` is no plain value"):
+        sk.save(Callback(it=tensor), "ckpt")
+    sk.save(Callback(it=tensor.data, scale=tensor.scale), "ckpt")

@@ -154,7 +154,6 @@ def freed():
         (cycle, "holds itself"),
         (lambda: np.array(["text"]), "outer.inner: an array of <U4 cannot be stored"),
         (lambda: np.ones(1, np.longdouble), "outer.inner: its dtype float128"),
-        (lambda: torch.eye(2).to_sparse(), "outer.inner: it is sparse"),
         (lambda: torch.ones(1, device="meta"), "to_empty"),
         (lambda: torch.nn.LazyLinear(2), "outer.inner.weight: it is lazy"),
         (freed, "its memory has been freed"),
@@ -255,3 +254,17 @@ def test_a_redistribution_may_write_over_its_source():
     x, y, square = np.zeros(2), np.ones(2), np.arange(4.0).reshape(2, 2)
     sk.redistribute({"a": x, "b": y, "c": square.T}, {"a": y, "b": x, "c": square})
     assert (x.tolist(), y.tolist(), square.tolist()) == ([1, 1], [0, 0], [[0, 2], [1, 3]])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_is_filled_in_place_and_scatters_into_a_module(layout):
+    def holding(dense):
+        (module := torch.nn.Module()).register_buffer("edges", dense.to_sparse(layout=layout))
+        return module
+
+    sk.save({"edges": holding(torch.eye(3)).edges}, "ckpt")
+    sk.load({"edges": (target := holding(torch.ones(3, 3)).edges)}, "ckpt")
+    assert_same(target.to_dense(), torch.eye(3))
+    sk.scatter(sk.gather(holding(torch.eye(3))), loaded := holding(torch.eye(3).flip(0)))
+    assert_same(loaded.edges.to_dense(), torch.eye(3))

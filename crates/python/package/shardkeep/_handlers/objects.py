@@ -44,7 +44,7 @@ class Stateful(Handler):
             state = item.state_dict()
         # Its state may be equal on all ranks, and still mean other samples on each.
         is_per_rank = spot.is_per_rank or _is_stream(item)
-        saver.visit(state, spot._replace(is_per_rank=is_per_rank).inner())
+        saver.visit_tree(state, spot._replace(is_per_rank=is_per_rank).inner())
 
     def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
         offered = filling.offers.under(spot.path)
@@ -62,9 +62,10 @@ class Stateful(Handler):
         if not offered or is_foreign:
             return
         state = self.adjusted(filling, item, pattern, loaded, spot)
+        link = filling.links.linker(pattern, spot.path)
 
         def commit() -> None:
-            hand_over(filling, spot, item.load_state_dict, state())
+            hand_over(filling, spot, item.load_state_dict, link(state()))
             if is_stream:
                 # This makes its iterator now. Later, that would draw from the restored generator.
                 item.state_dict()

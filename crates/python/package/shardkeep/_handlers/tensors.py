@@ -33,13 +33,17 @@ class Tensor(Handler):
     def dim_order(self, tensor: Any) -> list[int] | None:
         """`None` if it is row-major."""
 
-    def is_replaceable(self, tensor: Any) -> bool:
+    def is_replaceable(self, filling: Filling, tensor: Any, offer: Offer, spot: Spot) -> bool:
         """Whether another tensor may stand in its place in an object's state."""
         return True
 
     @abstractmethod
     def allocate(self, like: Any, dtype: str, shape: tuple[int, ...], order: Any) -> Any:
         """A new tensor where `like` is, or `None` if there is no room for it."""
+
+    def completed(self, filling: Filling, tensor: Any, spot: Spot, is_new: bool = True) -> Loaded:
+        """A tensor that the engine fills, with what else was saved about it."""
+        return lambda: tensor
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
         saver.name_tensor(item, spot)
@@ -56,11 +60,13 @@ class Tensor(Handler):
         if offer and (spot.is_inner or is_own and 0 in getattr(item, "shape", ())):
             if offer.dtype is None:
                 return filling.replace(item, spot)
-            if offer.copy != "foreign" and self.is_replaceable(item):
+            if offer.copy != "foreign" and self.is_replaceable(filling, item, offer, spot):
                 with about(spot.path):
                     target = self._renewed(filling, item, offer, spot)
         filling.add_tensor(target, spot)
-        return lambda: target
+        if not offer or offer.copy == "foreign":
+            return lambda: target
+        return self.completed(filling, target, spot, is_new=target is not item)
 
     def pass_over(self, filling: Filling, item: Any, spot: Spot) -> None:
         filling.name_tensor(item, spot)

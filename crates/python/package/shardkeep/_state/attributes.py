@@ -59,7 +59,9 @@ class Attributes:
         return {key: at for at, key in enumerate(self.own(path, KEYS) or ())}
 
     def label(self, path: Path) -> Label | None:
-        return Label(*fields) if (fields := self.get(path, LABEL)) else None
+        fields = self.get(path, LABEL)
+        # If this rank's container was empty, the label is that of another rank's.
+        return Label(*fields) if fields and self.own(path, EMPTY) is None else None
 
     def dim_order(self, offer: Offer) -> list[int] | None:
         """The order in memory of a saved tensor's dimensions, if that is recorded."""

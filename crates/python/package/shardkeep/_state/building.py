@@ -11,9 +11,7 @@ from .labels import HELPER, Label, Unbuilt, find_class, name_of, package_of
 from .paths import name
 from .registry import handler_of, handler_of_kind
 from .spot import Spot
-from .values import is_container
-
-_SCALARS = {type(None), bool, int, float, str, bytes}
+from .values import SCALARS, is_container
 
 
 class Builder:
@@ -81,7 +79,7 @@ class Builder:
         is_map = is_container(old) and isinstance(old, MutableMapping)
         items = {}
         for key, item in new.items():
-            if type(key) not in _SCALARS:
+            if type(key) not in SCALARS:
                 key = _hashable(self.fit(None, key, spot))
             like = old[key] if is_map and key in old else None
             items[key] = self.fit(like, item, spot, in_place=in_place)
@@ -96,7 +94,7 @@ class Builder:
         is_tuple = isinstance(new, tuple) and isinstance(old, tuple)
         likes = list(old) if is_alike or is_tuple else []
         items = new
-        if not _SCALARS.issuperset(map(type, itertools.chain(new, likes))):
+        if not SCALARS.issuperset(map(type, itertools.chain(new, likes))):
             # The last item stands for those that it lacks, as in a history of named tuples.
             last = likes[-1] if likes and is_container(likes[-1]) else None
             patterns = itertools.chain(likes, itertools.repeat(last))

@@ -16,7 +16,8 @@ from .leaves import ValueLeaf, about
 from .nesting import nest
 from .offers import Offer, Offers
 from .paths import Path, name, starts
-from .registry import handler_of
+from .registry import general_handler, handler_of
+from .sharing import SAME, Links
 from .spot import Spot
 from .values import is_container
 from .walk import Walk
@@ -68,6 +69,7 @@ class Filling(Walk):
         self._empty = self._offer_empty_containers()
         self.ignored: list[Path] = [offer.path for offer in added]
         self.builder = Builder(self.notes)
+        self.links = Links(self.attributes.all_own(SAME))
         self.checks: list[tuple[Path, Callable[[], object]]] = []
         self.commits: list[tuple[Turn, Path, Callable[[], object]]] = []
         # Names that did not match, as objects' own loading found without `strict`.
@@ -94,7 +96,7 @@ class Filling(Walk):
         return found
 
     def walk(self, state: Any) -> Loaded:
-        root = self.visit(state, Spot())
+        root, link = self.visit(state, Spot()), self.links.linker(state, ())
         self.finish_objects()
         if self.request.adds_rng and not self.has_rng and self._meets((GLOBAL_KEY,)):
             if self.global_generators.all:
@@ -103,7 +105,7 @@ class Filling(Walk):
                 self.notes.append(
                     "the checkpoint has no global generators, so they stay as they are"
                 )
-        return root
+        return lambda: link(root())
 
     def visit(self, item: Any, spot: Spot) -> Loaded:
         if self._meets(spot.path):
@@ -228,4 +230,9 @@ class Filling(Walk):
         with about(offer.path):
             tensor = allocate(offer) if allocate else self.new_tensor(offer, spot, on_host)
         self.leaves.tensor(offer.path, tensor)
-        return lambda: NOTHING if offer.copy == "foreign" else tensor
+        if offer.copy == "foreign":
+            return lambda: NOTHING
+        completed: Loaded = general_handler(tensor).completed(
+            self, tensor, spot._replace(path=offer.path)
+        )
+        return completed

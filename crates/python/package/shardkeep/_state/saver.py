@@ -8,6 +8,7 @@ from .attributes import EMPTY
 from .labels import HELPER, LABEL, Label
 from .leaves import Leaf, ValueLeaf
 from .registry import handler_of, handler_of_kind
+from .sharing import SAME, Places
 from .spot import Spot
 from .walk import Walk, check_root
 from .wrappers import GLOBAL_KEY, GlobalRng
@@ -23,20 +24,29 @@ class Saver(Walk):
         self._state, self.adds_rng, self.overlap = state, adds_rng, overlap
         # The optimizers whose next step must wait for the deferred copy.
         self.to_fence: list[Any] = []
+        self._places = Places()
 
     def __call__(self) -> list[Leaf]:
         self.walk()
         self.finish_objects()
+        for path, first in self._places.shared():
+            self.attribute(Spot(path), SAME, first)
         if self.adds_rng:
             self.visit(GlobalRng(), Spot((GLOBAL_KEY,)))
         listed = self.leaves.finish()
         # What is still alive when the garbage collector next runs costs it time.
-        del self.leaves, self.names, self.optimizers
+        del self.leaves, self.names, self.optimizers, self._places, self._helpers
         return listed
 
     def walk(self) -> None:
         check_root(self._state)
-        self.visit(self._state, Spot())
+        self.visit_tree(self._state, Spot())
+
+    def visit_tree(self, tree: Any, spot: Spot) -> None:
+        """Visits the state or an object's own, and notes which of its parts are elsewhere too."""
+        self.visit(tree, spot)
+        if not self._failure:
+            self._places.add(tree, spot.path)
 
     def visit(self, item: Any, spot: Spot) -> None:
         handler = handler_of(item)

@@ -19,6 +19,8 @@ from .labels import DERIVED, Label, Unbuilt
 from .memory import NUMPY_TYPES, torch_if_imported
 from .registry import handler_of
 
+SCALARS = {type(None), bool, int, float, str, bytes}
+
 
 class Seed(NamedTuple):
     """What the engine gives a new rank's generator in place of a state."""
@@ -68,10 +70,10 @@ _TYPES: dict[type, tuple[str, _Conversion, _Conversion]] = {
         lambda data: data.decode(errors="surrogatepass"),
     ),
 }
-_SCALARS = {f"numpy.{name}": kind for name, kind in NUMPY_TYPES.items()}
+_NUMPY_SCALARS = {f"numpy.{name}": kind for name, kind in NUMPY_TYPES.items()}
 _RESTORERS: dict[str, _Conversion] = {
     **{tag: restorer for tag, _, restorer in _TYPES.values()},
-    **_SCALARS,
+    **_NUMPY_SCALARS,
     "torch.dtype": _torch_dtype,
     "torch.size": lambda sizes: _torch().Size(sizes),
     "torch.device": lambda name: _torch().device(name),
@@ -101,7 +103,7 @@ def simplify(value: Any) -> tuple[str | None, Any]:
     if type(value) in _TYPES and not has_attributes:
         tag, simplifier, _ = _TYPES[type(value)]
         return tag, simplifier(value)
-    if isinstance(value, np.generic) and f"numpy.{value.dtype.name}" in _SCALARS:
+    if isinstance(value, np.generic) and f"numpy.{value.dtype.name}" in _NUMPY_SCALARS:
         return f"numpy.{value.dtype.name}", value.item()
     if isinstance(value, str) and not isinstance(value, enum.Enum):
         return None, "".join(value)

@@ -4,7 +4,7 @@ import enum
 import heapq
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from .._errors import Error, InvalidError
 from .._ranks.connection import Ranks
@@ -13,6 +13,8 @@ from .leaves import Leaves, Part
 from .names import Named, Names
 from .paths import key_name, name
 from .spot import Spot
+
+_Helper = TypeVar("_Helper")
 
 
 class Stage(enum.IntEnum):
@@ -34,9 +36,17 @@ class Walk:
         self.notes: list[str] = []
         # By the `id` of each optimizer that was visited: what tells a load how its groups moved.
         self.optimizers: dict[int, Any] = {}
+        self._helpers: dict[Any, Any] = {}
         self._failure: Error | None = None
         self._postponed: list[tuple[Stage, str, int, Callable[[], object]]] = []
         self._count = itertools.count()
+
+    def helper(self, make: Callable[[Self], _Helper]) -> _Helper:
+        """This pass's one instance of a class in which a handler keeps what it has met."""
+        if make not in self._helpers:
+            self._helpers[make] = make(self)
+        found: _Helper = self._helpers[make]
+        return found
 
     def postpone(self, visit: Callable[[], object], spot: Spot, stage: Stage) -> None:
         """Leaves a visit for `finish_objects`."""

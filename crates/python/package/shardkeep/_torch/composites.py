@@ -204,11 +204,11 @@ class Sparse(_Rebuilt):
         parts = _SPARSE_PARTS[_layout_name(item)]
         return {it.lstrip("_"): getattr(item.detach(), it)() for it in parts}
 
-    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
-        if spot.is_inner:
-            return super().save(saver, item, spot)
-        problem = "it is sparse, so a load could not fill it in place"
-        saver.refuse(spot, f"{problem}; store `.to_dense()`, or keep it in a module or an object")
+    def update(self, item: Any, new: Any) -> Any:
+        if (item.layout, item.dtype) != (new.layout, new.dtype):
+            return new
+        with torch.no_grad():
+            return item.resize_as_sparse_(new).copy_(new) if not item.is_sparse else item.copy_(new)
 
     def pack(self, cls: Any, label: Label, contents: Any, like: Any) -> Any:
         parts = [contents[it.lstrip("_")] for it in _SPARSE_PARTS[label.name]]

@@ -18,7 +18,7 @@ from .optimizer_loading import load_optimizer
 from .optimizer_saving import save_optimizer
 from .optimizers import Contents
 from .schedulers import Scheduler
-from .tensors import TorchTensor
+from .tensors import EXTRAS, TorchTensor
 
 
 class ModuleHandler(Stateful):
@@ -62,6 +62,6 @@ class OptimizerHandler(Stateful):
 
 # From the most general to the most particular.
 HANDLERS = [
-    *(SUBCLASS, DISTRIBUTED_SUBCLASS, QUANTIZED, SPARSE),
+    *(SUBCLASS, DISTRIBUTED_SUBCLASS, QUANTIZED, SPARSE, EXTRAS),
     *(Scheduler(), ModuleHandler(), OptimizerHandler(), TorchTensor()),
 ]

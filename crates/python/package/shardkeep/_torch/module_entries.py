@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._state.leaves import Part, about
 from .._state.names import Named, memory_identity
@@ -14,6 +15,7 @@ from .._state.paths import starts
 from .._state.spot import Spot
 from .._state.walk import Walk
 from .fsdp1 import Flattened, flattened
+from .layouts import is_dtensor
 from .wrappers import FSDP1_CHILD, unwrapped_name, wrapped_child
 
 EXTRA_STATE = "_extra_state"
@@ -60,13 +62,20 @@ class Entries:
             state = self.state_dict()
             metadata = getattr(state, "_metadata", None)
             self.all = [Entry(self.name_of(key), key, value) for key, value in state.items()]
+            self.all = list(map(self._attached, self.all))
         # What `load_state_dict` tells each module's hooks, by prefix.
         self.metadata: dict[str, Any] = metadata or {
             prefix: {"version": it._version} for prefix, it, _ in found
         }
 
     def state_dict(self) -> Any:
-        return self.root.state_dict(**accepted(self.root.state_dict, keep_vars=True))
+        """The plain call. With `keep_vars`, overrides and hooks may do something else."""
+        return self.root.state_dict()
+
+    def _attached(self, entry: Entry) -> Entry:
+        """The entry with the module's own tensor, if it has only detached that."""
+        own = self.registered(entry)[0]
+        return entry._replace(value=own) if _is_detached(entry.value, own) else entry
 
     def name_of(self, key: str) -> str:
         return unwrapped_name(self.root, key) if self._is_wrapped and key else key
@@ -160,6 +169,22 @@ def lies_in(name: str, modules: set[str]) -> bool:
 def is_same_memory(first: Any, second: Any) -> bool:
     are_tensors = torch.is_tensor(first) and torch.is_tensor(second)
     return are_tensors and (first is second or memory_identity(first) == memory_identity(second))
+
+
+def _is_detached(value: Any, own: Any) -> bool:
+    if value is own or not (torch.is_tensor(value) and torch.is_tensor(own)):
+        return value is own
+    if value.dtype != own.dtype or value.is_conj() != own.is_conj():
+        return False
+    if not is_traceable_wrapper_subclass(own):
+        return is_same_memory(value, own)
+    if type(value) is not type(own) or value.shape != own.shape:
+        return False
+    if is_dtensor(own):
+        is_alike = (value.device_mesh, value.placements) == (own.device_mesh, own.placements)
+        return is_alike and _is_detached(value._local_tensor, own._local_tensor)
+    names = own.__tensor_flatten__()[0]
+    return all(_is_detached(getattr(value, it, None), getattr(own, it)) for it in names)
 
 
 def accepted(method: Any, **keywords: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from .._errors import MismatchError
 from .._handlers.objects import hand_over
@@ -80,8 +81,14 @@ class _Loading:
         # The engine compares the names of a tie only if they have one target.
         below = [it for it in entries.all if lies_in(it.name, self._transforming)]
         self._to_stage = {memory_identity(it.value) for it in below if torch.is_tensor(it.value)}
+        # Buffers for a hook that were saved with another dtype, which it must give them.
+        self._retyped: list[tuple[Entry, Offer]] = []
         for entry in entries.all:
             self._add(entry)
+        self._check_buffers()
+        self._link = filling.links.linker(
+            self._extra_states({it.key: it.value for it in entries.all}), spot.path
+        )
         if self._transforming:
             self._add_leftovers()
 
@@ -106,6 +113,25 @@ class _Loading:
                 f"{name(self._place(min(changed)).path)}: it was saved by another version of its "
                 "module, whose load hook cannot run under FSDP1; load before wrapping the model"
             )
+
+    def _check_buffers(self) -> None:
+        """Advises on buffers of another form. If parameters differ too, it is another model."""
+        filling, changed = self._filling, []
+        for entry in self._entries.all:
+            if entry.key not in self._kept or entry.part or not torch.is_tensor(entry.value):
+                continue
+            offer = filling.offers.at(self._place(entry.name).path)
+            if offer and offer.dtype and offer.copy != "foreign" and not is_lazy(entry.value):
+                is_cast = filling.request.cast or offer.dtype == _dtype(entry.value)
+                if not is_cast or offer.shape != tuple(entry.value.shape):
+                    changed.append((entry, offer))
+        if changed and all(self._entries.registered(it)[1] for it, _ in changed):
+            filling.fail(_changed_buffer(changed[0][0].value, changed[0][1]))
+
+    def _extra_states(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The extra states among them, by the names of their entries."""
+        entries = (it for it in self._entries.all if it.name.endswith(EXTRA_STATE))
+        return {it.name: values[it.key] for it in entries if it.key in values}
 
     def _add(self, entry: Entry) -> None:
         filling, place = self._filling, self._place(entry.name)
@@ -150,15 +176,15 @@ class _Loading:
 
     def _stage(self, entry: Entry, offer: Offer) -> Any:
         """A new tensor for an entry. The engine reports where its form is not the saved one."""
-        value, is_lazy = entry.value, torch.nn.parameter.is_lazy(entry.value)
+        value = entry.value
         if is_dtensor(value):
             form: Any = None
         elif type(value).__name__ == "ShardedTensor":
             return value
         else:
-            if not is_lazy:
+            if not is_lazy(value):
                 torch_memory(value, {})
-            form = self._form(entry, offer, offer.shape if is_lazy else tuple(value.shape))
+            form = self._form(entry, offer, offer.shape if is_lazy(value) else tuple(value.shape))
         if (key := (memory_identity(value), form)) not in self._staged:
             self._staged[key] = (
                 empty(form[0], form[1], "torch", device=value.device)
@@ -169,12 +195,16 @@ class _Loading:
 
     def _form(self, entry: Entry, offer: Offer, shape: tuple[int, ...]) -> tuple[str, Any]:
         """A hook may resize a tensor, and another version of a module may have another dtype."""
-        dtype = str(entry.value.dtype).removeprefix("torch.")
+        dtype = _dtype(entry.value)
         if not offer.dtype or not lies_in(entry.name, self._transforming):
             return dtype, shape
         if shape != offer.shape:
             self._differs(f"{offer.name}: saved as {list(offer.shape)}, but {list(shape)} here")
         is_converted = shape != offer.shape or lies_in(entry.name, self._changed)
+        if dtype != offer.dtype and not (is_converted or self._filling.request.cast):
+            own, is_buffer = self._entries.registered(entry)
+            if is_converted := is_buffer and own is entry.value:
+                self._retyped.append((entry, offer))
         return offer.dtype if is_converted else dtype, offer.shape
 
     def _add_leftovers(self) -> None:
@@ -205,6 +235,8 @@ class _Loading:
     def commit(self) -> None:
         entries = self._entries
         loaded = {key: it for key, part in self._loaded.items() if (it := part()) is not NOTHING}
+        linked = self._link(self._extra_states(loaded))
+        loaded |= {it.key: linked[it.name] for it in entries.all if it.name in linked}
         restorable = [it for it in entries.all if it.key in loaded and entries.restorer(it)]
         restored = {it: loaded.pop(it.key) for it in (e._replace(value=None) for e in restorable)}
         if entries.is_fsdp1:
@@ -217,6 +249,9 @@ class _Loading:
         in_place = {it.key for it in entries.all if self._is_filled(it, loaded)}
         if self._judging or loaded.keys() - in_place:
             self._hand_over(loaded)
+        for entry, offer in self._retyped:
+            if _dtype(buffer := entries.registered(entry)[0]) != offer.dtype:
+                raise _changed_buffer(buffer, offer)
         self._restore(restored)
 
     def _is_filled(self, entry: Entry, loaded: dict[str, Any]) -> bool:
@@ -293,6 +328,18 @@ class _Loading:
             by_module.setdefault((module, entries.restorer(entry)), {})[rest] = value
         for (module, restore), values in by_module.items():
             restore(entries.modules[module], values)
+
+
+def _dtype(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _changed_buffer(buffer: Any, offer: Offer) -> MismatchError:
+    return MismatchError(
+        f"{offer.name}: saved as {offer.dtype} {list(offer.shape)}, but the buffer is "
+        f"{_dtype(buffer)} {list(buffer.shape)}; if training changes it, give it the saved form "
+        "before the load or in a load hook, or else convert a floating-point dtype with `cast`"
+    )
 
 
 def _has_post_hooks(module: Module) -> bool:

@@ -34,7 +34,7 @@ def save_module(saver: Saver, module: Module, spot: Spot) -> None:
         if registered is not None and handler_of(entry.value).is_tensor:
             saver.add_tensor(entry.value, place, entry.part, is_buffer)
         else:
-            saver.visit(entry.value, place)
+            saver.visit_tree(entry.value, place)
     _check_restorable(saver, entries, unregistered, spot)
     if entries.is_fsdp1:
         _check_fsdp1(saver, entries, spot)

@@ -8,16 +8,21 @@ import torch
 from torch.autograd.graph import increment_version
 
 from .._errors import InvalidError
-from .._handlers.handler import Handler
+from .._handlers.handler import Handler, Labelled
 from .._handlers.tensors import Shards, Tensor
 from .._state.allocation import empty
 from .._state.filling import Filling, Loaded
+from .._state.labels import TENSOR, Label, name_of
 from .._state.leaves import Leaves, about
 from .._state.memory import Copies, Memory, dim_order
+from .._state.offers import Offer
+from .._state.paths import name
 from .._state.saver import Saver
 from .._state.spot import Spot
+from .._state.values import plain
 from .composites import composite_handler, only_inner_tensor
 from .layouts import local_parts
+from .views import LoadedViews, SavedViews, is_plain
 
 # Other libraries add checks, which raise for a tensor that is not what it seems. The second
 # argument tells whether it is about to be loaded.
@@ -43,6 +48,9 @@ class TorchTensor(Tensor):
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
         guard(item, spot, is_load=False)
         super().save(saver, item, spot)
+        saver.helper(SavedViews).add(item, spot)
+        if is_plain(item):
+            EXTRAS.save(saver, item, spot)
 
     def load(self, filling: Filling, item: Any, spot: Spot) -> Loaded:
         guard(item, spot, is_load=True)
@@ -60,15 +68,98 @@ class TorchTensor(Tensor):
     def dim_order(self, tensor: Any) -> list[int] | None:
         return order_of(tensor)
 
-    def is_replaceable(self, tensor: Any) -> bool:
-        # A distributed tensor has a layout to keep, and a parameter an identity.
-        return type(tensor) is torch.Tensor and not tensor.requires_grad and not tensor.is_meta
+    def is_replaceable(self, filling: Filling, tensor: Any, offer: Offer, spot: Spot) -> bool:
+        """A distributed tensor has a layout to keep, and a parameter an identity, if it can."""
+        if not is_plain(tensor) or tensor.is_meta:
+            return False
+        if type(tensor) is torch.Tensor and not tensor.requires_grad:
+            return True
+        if not spot.is_same_class or not (saved := _saved_extras(filling, spot)):
+            return False
+        is_same_dtype = filling.request.cast or _DTYPES[tensor.dtype][0] == offer.dtype
+        own = (name_of(type(tensor)), tensor.requires_grad, tensor.shape)
+        return not is_same_dtype or own != (saved.name, saved.detail["requires_grad"], offer.shape)
+
+    def completed(self, filling: Filling, tensor: Any, spot: Spot, is_new: bool = True) -> Loaded:
+        views, extras = filling.helper(LoadedViews), _saved_extras(filling, spot)
+        if not is_new:
+            views.keep(tensor, spot)
+        offer = filling.offers.at(spot.path)
+        is_uncast = offer is not None and offer.dtype == _DTYPES[tensor.dtype][0]
+
+        def loaded() -> Any:
+            if not filling.is_committing:
+                return tensor
+            with about(spot.path):
+                found = views.placed(tensor, spot) if is_new and is_uncast else tensor
+                if not extras or not is_plain(found):
+                    return found
+                if is_new:
+                    return filling.builder.instance(None, extras, found, spot, False)
+                if _takes_attributes(found, spot):
+                    vars(found).update(filling.builder.fit(None, extras.detail["attributes"], spot))
+                return found
+
+        return loaded
 
     def allocate(self, like: Any, dtype: str, shape: tuple[int, ...], order: Any) -> Any:
         try:
             return empty(dtype, shape, "torch", order, like.device)
         except torch.cuda.OutOfMemoryError:
             return None
+
+
+class Extras(Labelled):
+    """What a tensor has beside its elements: its class, `requires_grad` and its attributes.
+
+    The label has an attribute of its own, since the tensor is stored as any other.
+    """
+
+    kind = TENSOR
+    names_classes = True
+
+    def takes(self, item: Any) -> bool:
+        return False
+
+    def takes_class(self, cls: type) -> bool:
+        is_tensor = issubclass(cls, torch.Tensor)
+        return is_tensor and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+    def unpack(self, item: Any) -> Any:
+        return item
+
+    def pack(self, cls: Any, label: Label, contents: Any, like: Any) -> Any:
+        made = torch.Tensor._make_subclass(cls, contents, label.detail["requires_grad"])
+        vars(made).update(label.detail["attributes"])
+        return made
+
+    def save(self, saver: Saver, item: Any, spot: Spot) -> None:
+        if type(item) is torch.Tensor and not item.requires_grad and not vars(item):
+            return
+        attributes = {key: it for key, it in vars(item).items() if plain(it)}
+        if (lost := vars(item).keys() - attributes.keys()) and _takes_attributes(item, spot):
+            problem = f"its attribute `{min(lost)}` is no plain value"
+            if spot.is_inner:
+                return saver.refuse(spot, f"{problem}; store that apart, and `.data` here")
+            saver.notes.append(f"{name(spot.path)}: {problem}, so a load leaves it as it is")
+        detail = {"requires_grad": item.requires_grad, "attributes": attributes}
+        saver.attribute(spot, TENSOR, tuple(self.label(item)._replace(detail=detail)))
+
+
+EXTRAS = Extras()
+
+
+def _saved_extras(filling: Filling, spot: Spot) -> Label | None:
+    attributes, offer = filling.attributes, filling.offers.at(spot.path)
+    fields = (attributes.own if offer and offer.copy == "own" else attributes.get)(
+        spot.path, TENSOR
+    )
+    return Label(*fields) if fields else None
+
+
+def _takes_attributes(tensor: torch.Tensor, spot: Spot) -> bool:
+    """A model's parameter keeps its own, as in `load_state_dict`. They describe this job."""
+    return spot.is_inner or not isinstance(tensor, torch.nn.Parameter)
 
 
 def guard(tensor: torch.Tensor, spot: Spot, *, is_load: bool) -> None:

@@ -400,7 +400,9 @@ def test_each_rank_gets_its_own_keys_in_its_own_order_and_its_own_empty_containe
         one = torch.ones(2, 2)
         return {
             "order": dict.fromkeys(["ab", "ba"][rank], one),
-            "values": dict.fromkeys(["ab", "ba"][rank], 1),
+            "values": {
+                key: [dict.fromkeys([key, 7][:: 1 - 2 * rank])] for key in ["ab", "ba"][rank]
+            },
             "pending": dict.fromkeys(["a", "b"][rank], one),
             "window": collections.deque([one] * rank, maxlen=3 + rank),
             "deep": [{"items": [one] * rank, "last": one}],
@@ -408,7 +410,7 @@ def test_each_rank_gets_its_own_keys_in_its_own_order_and_its_own_empty_containe
 
     def there_and_back():
         mine = own(dist.get_rank())
-        sk.save({"it": Callback(**mine), "top": mine}, "ckpt")
+        sk.save({"it": Callback(**mine), "top": own(dist.get_rank())}, "ckpt")
         full = own(1) | {"pending": matrices("a", "b"), "window": collections.deque()}
         for fresh in ({}, dict.fromkeys(mine), full):
             sk.load(state := {"it": Callback(**fresh), "top": None}, "ckpt")

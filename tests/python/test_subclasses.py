@@ -217,6 +217,8 @@ def test_the_states_own_containers_stay_and_new_places_share_them():
     sk.load(state := {"c": None, "a": (a := []), "b": (b := [])}, "ckpt")
     assert state["a"] is a and state["b"] is b and a == b == [1]
     assert any(state["c"][0] is it for it in (a, b))
+    sk.load(state := {"a": [0], "b": None}, "ckpt", only="b")
+    assert state == {"a": [0], "b": [1]}
 
 
 def test_extra_state_keeps_what_it_shares():

@@ -268,3 +268,10 @@ def test_a_sparse_tensor_is_filled_in_place_and_scatters_into_a_module(layout):
     assert_same(target.to_dense(), torch.eye(3))
     sk.scatter(sk.gather(holding(torch.eye(3))), loaded := holding(torch.eye(3).flip(0)))
     assert_same(loaded.edges.to_dense(), torch.eye(3))
+
+
+def test_an_expanded_target_beside_its_base_is_refused_before_anything_is_written():
+    sk.save({"wide": torch.ones(3, 2), "base": torch.ones(2)}, "ckpt")
+    with pytest.raises(sk.InvalidError, match=r"^wide: .* one place.*\n  the state is unchanged$"):
+        sk.load({"wide": (base := torch.zeros(2)).expand(3, 2), "base": base}, "ckpt")
+    assert not base.any()

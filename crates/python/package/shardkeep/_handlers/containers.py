@@ -39,8 +39,8 @@ class Container(Handler):
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
         # Ranks merge the leaves of a dict, so one whose keys may be data is kept in one piece.
         is_merged = not spot.is_per_rank and spot.owner in (None, spot.path) and _has_names(item)
-        if spot.path and not is_merged and (slot := plain(item)):
-            return saver.value(slot, spot, is_empty=not item)
+        if spot.path and not is_merged and saver.as_one_value(item, spot, is_empty=not item):
+            return
         if label := self.label_of(item):
             saver.label(spot, label)
         for module, metadata in _metadata(item).items():
@@ -174,9 +174,8 @@ class Deque(Labelled):
         return Label(self.kind, "", item.maxlen)
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
-        if slot := plain(item):
-            return saver.value(slot, spot, is_empty=not item)
-        super().save(saver, item, spot)
+        if not saver.as_one_value(item, spot, is_empty=not item):
+            super().save(saver, item, spot)
 
     def load_contents(
         self, filling: Filling, item: Any, pattern: Any, label: Label, spot: Spot

@@ -107,8 +107,8 @@ class Labelled(Handler):
         return self.label(item), self.unpack(item)
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
-        if (spot.is_inner or spot.is_per_rank) and spot.path and (slot := plain(item)):
-            return saver.value(slot, spot)
+        if (spot.is_inner or spot.is_per_rank) and spot.path and saver.as_one_value(item, spot):
+            return
         saver.label(spot, self.label(item))
         saver.visit(self.unpack(item), spot)
 

@@ -11,6 +11,7 @@ from .._ranks.connection import Ranks
 from .allocation import empty
 from .attributes import EMPTY, OBJECT, Attributes
 from .building import Builder
+from .key_orders import KEY_ORDERS, reorder
 from .labels import GENERATOR
 from .leaves import ValueLeaf, about
 from .nesting import nest
@@ -69,7 +70,7 @@ class Filling(Walk):
         self._empty = self._offer_empty_containers()
         self.ignored: list[Path] = [offer.path for offer in added]
         self.builder = Builder(self.notes)
-        self.links = Links(self.attributes.all_own(SAME))
+        self.links = Links(self._loaded_places(self.attributes.all_own(SAME)))
         self.checks: list[tuple[Path, Callable[[], object]]] = []
         self.commits: list[tuple[Turn, Path, Callable[[], object]]] = []
         # Names that did not match, as objects' own loading found without `strict`.
@@ -84,7 +85,7 @@ class Filling(Walk):
 
     def _offer_empty_containers(self) -> dict[Path, Any]:
         """Offers this rank's empty containers in places where other ranks had items."""
-        found = {}
+        found: dict[Path, Any] = {}
         for place, container in self.attributes.all_own(EMPTY).items():
             for _, offer in self.offers.under((place,))[:1]:
                 paths = (offer.path[:end] for end in range(1, len(offer.path)))
@@ -94,6 +95,16 @@ class Filling(Walk):
             others = {offer for it in found for _, offer in self.offers.under(it)}
             self.offers = Offers([*(it for it in self.offers.all if it not in others), *own])
         return found
+
+    def _loaded_places(self, places: dict[str, Any]) -> dict[str, Any]:
+        """Those of them that this load fills completely."""
+        foreign = {it.name for it in self.offers.all if it.copy == "foreign"} if places else set()
+        above = {start for it in foreign for start in starts(it)}
+        return {
+            place: it
+            for place, it in places.items()
+            if self.is_chosen((place,)) and place not in above and foreign.isdisjoint(starts(place))
+        }
 
     def walk(self, state: Any) -> Loaded:
         root, link = self.visit(state, Spot()), self.links.linker(state, ())
@@ -148,7 +159,10 @@ class Filling(Walk):
         self.leaves.value(path, ValueLeaf(slot, is_generator=is_generator))
 
         def loaded() -> Any:
-            taken[0] = slot.take(taken[0])
+            if (new := slot.take(NOTHING)) is not NOTHING:
+                taken[0] = new
+                if orders := self.attributes.own(path, KEY_ORDERS):
+                    reorder(new, orders)
             return taken[0]
 
         return loaded

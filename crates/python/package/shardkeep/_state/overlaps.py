@@ -31,7 +31,8 @@ def keep_apart(
 ) -> Callable[[], None]:
     """Points such targets at copies. The result puts the loaded copies in their places."""
     written = {_key(path, leaf, it): it for path, leaf, it in _memories(targets)}
-    spans = [_Span(it, key) for key, it in written.items()]
+    # The engine refuses one that overlaps itself, before it writes anything.
+    spans = [_Span(it, key) for key, it in written.items() if not _overlaps_itself(it)]
     spans += [_Span(it, None) for _, _, it in _memories(sources)]
     copies = {key: _on_host(written[key]) for group in _groups(spans) for key in _shared(group)}
     names: dict[Hashable, str] = {}
@@ -59,6 +60,15 @@ def keep_apart(
                 )
 
     return put_back
+
+
+def _overlaps_itself(memory: Memory) -> bool:
+    extent = 1
+    for step, length in sorted(zip(memory.strides, memory.shape, strict=True)):
+        if length > 1 and step < extent:
+            return True
+        extent += (length - 1) * step
+    return False
 
 
 def _groups(spans: list[_Span]) -> Iterator[list[_Span]]:

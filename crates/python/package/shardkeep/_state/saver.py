@@ -5,11 +5,13 @@ from typing import Any
 from .._native import Slot
 from .._ranks.connection import Ranks
 from .attributes import EMPTY
+from .key_orders import KEY_ORDERS, orders_of
 from .labels import HELPER, LABEL, Label
 from .leaves import Leaf, ValueLeaf
 from .registry import handler_of, handler_of_kind
 from .sharing import SAME, Places
 from .spot import Spot
+from .values import plain
 from .walk import Walk, check_root
 from .wrappers import GLOBAL_KEY, GlobalRng
 
@@ -58,6 +60,15 @@ class Saver(Walk):
         self.leaves.value(spot.path, ValueLeaf(slot, spot.is_per_rank, is_empty=is_empty))
         if is_empty and self.leaves.ranks.size > 1:
             self.leaves.attribute(spot.path, EMPTY, slot)
+
+    def as_one_value(self, item: Any, spot: Spot, *, is_empty: bool = False) -> bool:
+        """Saves a container or a record in one piece, if it holds nothing but plain values."""
+        if (slot := plain(item)) is None:
+            return False
+        self.value(slot, spot, is_empty=is_empty)
+        if self.leaves.ranks.size > 1 and (orders := orders_of(Slot.of(item).take(None))):
+            self.attribute(spot, KEY_ORDERS, orders)
+        return True
 
     def attribute(self, spot: Spot, attribute: str, value: Any) -> None:
         self.leaves.attribute(spot.path, attribute, self.slot(value, spot))

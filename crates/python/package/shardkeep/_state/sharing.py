@@ -69,7 +69,10 @@ class Links:
 
     def _below(self, place: str, key: Any) -> str:
         """What lies in a shared container is recorded only under its first place."""
-        return ".".join(filter(None, (self._firsts.get(place, place), _text(key))))
+        first = self._firsts.get(place, place)
+        # A load may have renamed that place.
+        parent = first if self._firsts.get(first) == first else place
+        return f"{parent}.{_text(key)}" if parent else _text(key)
 
     def _linked(self, item: Any, place: str, own: dict[int, Any], kept: dict[Any, Any]) -> Any:
         if isinstance(item, PerRank):
@@ -98,10 +101,11 @@ def _text(key: Any) -> str:
 
 def _parts(item: Any) -> list[tuple[Any, Any]]:
     """Those that are no scalars, with their keys."""
-    if type(item) in (dict, list, tuple) or is_container(item) or type(item) is deque:
-        contents = item
-    elif (handler := general_handler(item)).kind == "fields":
+    handler = general_handler(item)
+    if handler.kind == "fields":
         contents = handler.unpack(item)
+    elif type(item) is deque or is_container(item) and handler.kind != "omegaconf":
+        contents = item
     else:
         return []
     is_map = isinstance(contents, Mapping)

@@ -82,10 +82,10 @@ class TorchTensor(Tensor):
 
     def completed(self, filling: Filling, tensor: Any, spot: Spot, is_new: bool = True) -> Loaded:
         views, extras = filling.helper(LoadedViews), _saved_extras(filling, spot)
-        if not is_new:
-            views.keep(tensor, spot)
         offer = filling.offers.at(spot.path)
         is_uncast = offer is not None and offer.dtype == _DTYPES[tensor.dtype][0]
+        if is_uncast and not is_new:
+            views.keep(tensor, spot)
 
         def loaded() -> Any:
             if not filling.is_committing:
@@ -121,7 +121,7 @@ class Extras(Labelled):
     def takes(self, item: Any) -> bool:
         return False
 
-    def takes_class(self, cls: type) -> bool:
+    def takes_class(self, cls: Any) -> bool:
         is_tensor = issubclass(cls, torch.Tensor)
         return is_tensor and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 

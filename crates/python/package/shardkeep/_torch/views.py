@@ -117,7 +117,7 @@ def _is_whole(tensor: torch.Tensor, view: _View) -> bool:
 
 def _extent(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((length - 1) * step for length, step in steps)) * tensor.element_size()
+    return int(1 + sum((length - 1) * step for length, step in steps)) * int(tensor.element_size())
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -272,3 +272,9 @@ def test_a_tensors_attribute_that_is_no_plain_value_is_refused_in_an_object():
     with pytest.raises(sk.InvalidError, match="it: its attribute `scale` is no plain value"):
         sk.save(Callback(it=tensor), "ckpt")
     sk.save(Callback(it=tensor.data, scale=tensor.scale), "ckpt")
+
+
+def test_a_parameter_of_a_subclass_that_is_made_later_is_a_parameter_again():
+    sk.save(Callback(it=nn.Parameter(packed(2, True))), "ckpt")
+    sk.load(loaded := Callback(it=None), "ckpt")
+    assert isinstance(loaded.state["it"], nn.Parameter) and loaded.state["it"].requires_grad

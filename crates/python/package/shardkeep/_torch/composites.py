@@ -63,6 +63,8 @@ class Subclass(_Composite):
             "shape": tuple(item.shape),
             "strides": item.stride(),
             "inner": only_inner_tensor(item),
+            "is_parameter": isinstance(item, torch.nn.Parameter),
+            "requires_grad": item.requires_grad,
         }
         return super().label(item)._replace(detail=detail)
 
@@ -75,7 +77,10 @@ class Subclass(_Composite):
         detail = label.detail
         inner = {detail["inner"]: contents} if detail["inner"] else contents
         shape = torch.Size(detail["shape"])
-        return cls.__tensor_unflatten__(inner, detail["context"], shape, detail["strides"])
+        made = cls.__tensor_unflatten__(inner, detail["context"], shape, detail["strides"])
+        if detail.get("is_parameter") and not isinstance(like, torch.nn.Parameter):
+            return torch.nn.Parameter(made, detail["requires_grad"])
+        return made.requires_grad_() if detail.get("requires_grad") else made
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:
         if plain(item.__tensor_flatten__()[1]):

@@ -38,10 +38,9 @@ def start(make, number):
     return make()
 
 
-def resumed_by_torch(make, file, steps):
+def resumed_by_torch(job, file, steps):
     """`None` if torch cannot resume it."""
     try:
-        job = start(make, 1)
         for key, saved in torch.load(io.BytesIO(file), weights_only=False).items():
             job.state[key].load_state_dict(saved)
         return continued(job, steps)
@@ -57,10 +56,11 @@ def pickled(state):
         return b""
 
 
-def compare(make, saved_at=4, more=4):
+def compare(make, saved_at=4, more=4, rolls_back=False):
     """Asserts that we resume as well as torch does. Returns "exact", "refused" or "inexact".
 
     "inexact" means that the job's own `state_dict` lacks something, so that torch drifts too.
+    With `rolls_back`, the load is into the job that saved and trained on, and not into a new one.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -72,16 +72,23 @@ def compare(make, saved_at=4, more=4):
         except sk.InvalidError as error:
             print(error)
             return "refused"
-        expected, by_torch = continued(job, later), resumed_by_torch(make, file, later)
+        expected = continued(job, later)
+
+        def torchs():
+            other = start(make, 0 if rolls_back else 1)
+            continued(other, range(later.stop if rolls_back else 0))
+            return resumed_by_torch(other, file, later)
+
         try:
-            sk.load((fresh := start(make, 1)).state, "ckpt")
-            ours = continued(fresh, later)
+            sk.load((target := job if rolls_back else start(make, 1)).state, "ckpt")
+            ours = continued(target, later)
         except Exception:
-            if by_torch is not None:
+            if torchs() is not None:
                 raise
             return "inexact"
-    if ours == expected:
-        return "exact"
+        if ours == expected:
+            return "exact"
+        by_torch = torchs()
     assert by_torch != expected, "torch resumes it exactly, and we do not"
     assert by_torch in (None, ours), "we load another state than torch does"
     return "inexact"

@@ -91,7 +91,8 @@ def test_each_optimizer_of_torch(name, saved_at, dtype):
         def optimizer(model, settings=settings):
             return TORCH[name](choose(model), lr=0.01, **settings, **more)
 
-        assert compare(lambda: job(optimizer, dtype=dtype), saved_at) == "exact"
+        for rolls_back in (False, True):
+            assert compare(lambda: job(optimizer, dtype=dtype), saved_at, 4, rolls_back) == "exact"
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,8 @@ def test_each_scheduler_of_torch(name):
         return SCHEDULERS[name](*ARGUMENTS[name](optimizer))
 
     assert compare(lambda: job(sgd, scheduler)) == "exact"
+    for saved_at in (0, 4):
+        assert compare(lambda: job(sgd, scheduler), saved_at, rolls_back=True) == "exact"
 
 
 @pytest.mark.parametrize("name", ["cosine", "tanh", "step", "multistep", "poly"])
@@ -253,3 +256,14 @@ def test_optimizers_of_other_libraries(name):
     with torch.compiler.set_stance("force_eager"):
         outcome = compare(lambda: job(OTHERS[name], graph=needs_graph))
     assert outcome == ("inexact" if name in INEXACT else "exact")
+
+
+@pytest.mark.parametrize("saved_at", [0, 2])
+@pytest.mark.parametrize("name", OTHERS)
+def test_optimizers_of_other_libraries_roll_back(name, saved_at):
+    needs_graph = "hessian" in name or "sophia" in name
+    with torch.compiler.set_stance("force_eager"):
+        outcome = compare(
+            lambda: job(OTHERS[name], graph=needs_graph), saved_at, 3, rolls_back=True
+        )
+    assert outcome == "exact"

@@ -289,3 +289,35 @@ def test_a_rank_with_its_own_parameter_gets_no_other_ranks_state():
         return len(state["optim"].state)
 
     assert run(2, there_and_back) == [0, 2]
+
+
+def test_a_rollback_takes_what_a_scheduler_added_out_of_the_groups():
+    state = {"model": (model := nn.Linear(2, 2)), "optim": optim.SGD(model.parameters(), 0.5)}
+    sk.save(state, "ckpt")
+    expected = state["optim"].state_dict()
+    search = optim.lr_scheduler.OneCycleLR(state["optim"], 1.0, 9)
+    state["optim"].step(), search.step()
+    sk.load(state, "ckpt")
+    assert_same(state["optim"].state_dict(), expected)
+
+
+def test_a_new_job_keeps_new_defaults_and_what_its_new_scheduler_needs():
+    first, second = build("plain", steps=1), build("plain")
+    del first.optimizer.param_groups[0]["eps"]
+    sk.save(first.state, "ckpt")
+    scheduler = optim.lr_scheduler.OneCycleLR(second.optimizer, 1.0, 9)
+    sk.load(second.state, "ckpt")
+    second.step(1), scheduler.step()
+
+
+def test_methods_that_are_patched_on_the_instance_are_called():
+    def start(calls):
+        job, box = build("plain", steps=calls), {"calls": calls}
+        save, load = job.optimizer.state_dict, job.optimizer.load_state_dict
+        job.optimizer.state_dict = lambda: save() | box
+        job.optimizer.load_state_dict = lambda it: (box.update(calls=it["calls"]), load(it))
+        return job
+
+    sk.save((first := start(2)).state, "ckpt")
+    sk.load((second := start(0)).state, "ckpt")
+    assert_same(second.optimizer.state_dict(), first.optimizer.state_dict())

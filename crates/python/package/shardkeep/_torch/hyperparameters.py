@@ -95,11 +95,31 @@ class Hyperparameters:
         filled: set[int] = set()
         for number, settings in by_group.items():
             group = contents.groups[number]
-            for key in (it for it in settings if it not in _KERNEL_CHOICES):
-                group[key] = _assigned(group.get(key), settings[key], filled)
-                if contents.is_direct:
-                    contents.keeper.param_groups[number][key] = group[key]
+            stale = self._stale_keys(group, settings)
+            new = {
+                key: _assigned(group.get(key), it, filled)
+                for key, it in settings.items()
+                if key not in _KERNEL_CHOICES
+            }
+            for each in (
+                [group, contents.keeper.param_groups[number]] if contents.is_direct else [group]
+            ):
+                each.update(new)
+                for key in stale:
+                    each.pop(key, None)
         return {position for position, found in saved.items() if found}
+
+    def _stale_keys(self, group: Settings, saved: Settings) -> set[str]:
+        """What a group has gained since the save, such as a count that its first step added."""
+        if not self._filling.is_chosen(self._spot.path):
+            return set()
+        keeper = self._contents.keeper
+        # A later release of the optimizer may have more defaults, and its step needs them.
+        kept = {*saved, *getattr(keeper, "defaults", ()), *_KERNEL_CHOICES}
+        # So does a scheduler that is new in this job. torch's schedulers set `_opt_called`.
+        if not self._contents.state and not getattr(self._contents.optimizer, "_opt_called", False):
+            kept |= _FROM_SCHEDULERS
+        return hyperparameters(group).keys() - kept
 
     def _listed_groups(self) -> list[Settings]:
         return [] if self._listed is None or (groups := self._listed()) is NOTHING else groups

@@ -141,8 +141,11 @@ def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
 def _is_stock(optimizer: Optimizer) -> bool:
     methods = ("state_dict", "load_state_dict")
     hooks = (f"_optimizer_{method}_{when}_hooks" for method in methods for when in ("pre", "post"))
-    is_inherited = all(getattr(type(optimizer), it) is getattr(Optimizer, it) for it in methods)
-    return is_inherited and not any(getattr(optimizer, it, None) for it in hooks)
+    # Bound methods are equal if they have the same function and the same object.
+    are_torchs = (
+        getattr(optimizer, it) == getattr(Optimizer, it).__get__(optimizer) for it in methods
+    )
+    return all(are_torchs) and not any(getattr(optimizer, it, None) for it in hooks)
 
 
 def offers_for(offers: Offers, spot: Spot, alias: Alias) -> list[tuple[Path, Offer]]:

@@ -80,6 +80,46 @@ def test_each_group_keeps_its_schedule_when_stages_join_or_groups_move(schedule)
     assert run(2, split) == [first, second]
 
 
+class Holder:
+    """It has no optimizer of its own, and nests its schedulers' states."""
+
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def step(self):
+        for it in self.parts:
+            it.step()
+
+    def state_dict(self):
+        return {"inner": {"parts": [it.state_dict() for it in self.parts]}}
+
+    def load_state_dict(self, state):
+        for it, saved in zip(self.parts, state["inner"]["parts"], strict=True):
+            it.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_wrapped_scheduler_follows_groups_that_have_moved(schedule):
+    def wrapped(it):
+        return Holder(Holder(schedule(it)))
+
+    rates(first := stage("ab", wrapped, scale=ord), 3)
+    sk.save(first, "ckpt")
+    sk.load(second := stage("ab", wrapped, -1), "ckpt")
+    assert rates(second, 3) == rates(first, 3)
+
+
+def test_one_object_for_the_schedulers_of_two_optimizers_refuses_groups_that_have_moved():
+    def both(order):
+        first, second = stage("a", SCHEDULES["lambda"]), stage("b", SCHEDULES["lambda"], order)
+        return {"sched": Holder(first.pop("sched"), second.pop("sched")), "a": first, "b": second}
+
+    sk.save(both(1), "ckpt")
+    sk.load(both(1), "ckpt")
+    with pytest.raises(sk.MismatchError, match="sched: it schedules several optimizers"):
+        sk.load(both(-1), "ckpt")
+
+
 def test_schedules_that_differ_by_stage_do_not_pass_to_other_layers():
     def there_and_back():
         def own(rank):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from jobs import run, script, torchrun
 from omegaconf import OmegaConf
 from oracle import Job, compare
+from test_groups import SCHEDULES, rates, stage
 from test_other_state import Callback
 from test_zero import ENVIRONMENT
 from torch import nn
@@ -57,6 +59,22 @@ def test_configurations_of_transformers_and_peft():
     sk.save(configs(2), "ckpt")
     sk.load(loaded := configs(1), "ckpt")
     assert loaded == configs(2)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_accelerates_scheduler_follows_groups_that_have_moved(schedule):
+    def prepared(order):
+        state = stage("ab", schedule, order, scale=ord)
+        wrappers = accelerate.Accelerator(cpu=True).prepare(*state.values())
+        return dict(zip(state, wrappers, strict=True))
+
+    def there_and_back():
+        rates(first := prepared(1), 3)
+        sk.save(first, "ckpt")
+        sk.load(second := prepared(-1), "ckpt")
+        assert rates(second, 3) == rates(first, 3)
+
+    run(1, there_and_back)
 
 
 def test_low_bit_state_under_fsdp2_resumes_in_its_layout_and_in_no_other():

@@ -136,6 +136,14 @@ class Hyperparameters:
             return dict(zip(own, sorted(saved.items()), strict=True))
         return {number: (number, saved[number]) if number in saved else None for number in own}
 
+    def is_for(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether an optimizer has the groups that are loaded, as a wrapper of this one does."""
+        own, other = (
+            [list(map(id, group["params"])) for group in it.param_groups]
+            for it in (self._contents.optimizer, optimizer)
+        )
+        return own == other
+
     def regrouping(self) -> Regrouping:
         """Call it once the values have been read."""
         sources: list[set[int]] = [set() for _ in self._contents.groups]

@@ -24,7 +24,7 @@ def load_optimizer(filling: Filling, contents: Contents, spot: Spot) -> None:
     with about(spot.path):
         loading = _Loading(filling, contents, contents.anew(spot.inner()))
     if filling.offers.under(spot.path) or loading.hyperparameters.summary:
-        filling.optimizers[id(contents.optimizer)] = loading.hyperparameters.regrouping
+        filling.optimizers[id(contents.optimizer)] = loading.hyperparameters
         filling.checks.append((spot.path, loading.check))
         filling.commits.append((Turn.OPTIMIZER, spot.path, loading.commit))
 

@@ -1,9 +1,13 @@
 """Learning-rate schedulers. Their lists go by a group's position, which a load may have changed."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, MutableMapping
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import MismatchError
 from .._handlers.objects import Stateful
@@ -18,63 +22,118 @@ _BY_GROUP = {
 }
 # Where a scheduler of torch's keeps those that it combines.
 _PARTS = "_schedulers"
+# Objects may refer to each other, so the search for wrapped schedulers ends at this depth.
+_MOST_WRAPPERS = 3
 
 
 class Scheduler(Stateful):
-    """Any object with `state_dict` whose `optimizer` is one of torch's."""
+    """Any object with `state_dict` whose `optimizer` is one of torch's, or that wraps such."""
 
     def takes(self, item: Any) -> bool:
-        optimizer = getattr(item, "__dict__", {}).get("optimizer")
-        return isinstance(optimizer, torch.optim.Optimizer) and super().takes(item)
+        return super().takes(item) and bool(_schedulers(item))
 
     def adjusted(
         self, filling: Filling, item: Any, pattern: Any, loaded: Loaded, spot: Spot
     ) -> Loaded:
         is_per_rank = any(it.copy != "shared" for _, it in filling.offers.under(spot.path))
+        schedulers = _schedulers(item)
 
-        def state(are_tensors_loaded: bool = True) -> Any:
-            count = len(item.optimizer.param_groups)
-            regrouping = filling.optimizers.get(id(item.optimizer))
-            groups = regrouping() if regrouping else Regrouping([set()] * count)
+        def reordered(optimizer: Optimizer, saved: Any, are_tensors_loaded: bool) -> Any:
+            if (groups := _regrouping(filling, optimizer)) is None:
+                if optimizer is not _optimizer_of(item):
+                    return saved
+                groups = Regrouping([set()] * len(optimizer.param_groups))
             if is_per_rank and not groups.is_own:
                 raise MismatchError(
                     "each rank saved a schedule of its own, and the parameters have changed ranks"
                 )
-            return _Reordering(groups, are_tensors_loaded).of(item, pattern, loaded())
+            return _Reordering(schedulers, groups, are_tensors_loaded).of(pattern, saved)
+
+        def state(are_tensors_loaded: bool = True) -> Any:
+            saved, optimizers = loaded(), {id(it.optimizer): it.optimizer for it in schedulers}
+            first, *others = (
+                reordered(it, saved, are_tensors_loaded) for it in optimizers.values()
+            )
+            if not all(is_equal(first, it, are_tensors_loaded) for it in others):
+                raise MismatchError(
+                    "it schedules several optimizers, whose groups are not those that were saved; "
+                    "group the parameters as they were"
+                )
+            return first
 
         filling.checks.append((spot.path, lambda: state(are_tensors_loaded=False)))
         return state
 
 
-class _Reordering:
-    def __init__(self, groups: Regrouping, are_tensors_loaded: bool) -> None:
-        self._groups, self._are_tensors_loaded = groups, are_tensors_loaded
+def _optimizer_of(item: Any) -> Optimizer | None:
+    optimizer = getattr(item, "__dict__", {}).get("optimizer")
+    return optimizer if isinstance(optimizer, Optimizer) else None
 
-    def of(self, scheduler: Any, pattern: Any, saved: Any) -> Any:
+
+def _schedulers(item: Any, depth: int = _MOST_WRAPPERS) -> list[Any]:
+    """The object if it is a scheduler, and those in its attributes, alone or in containers."""
+    is_stateful = depth == _MOST_WRAPPERS or hasattr(type(item), "state_dict")
+    if not is_stateful or isinstance(item, Optimizer | torch.nn.Module):
+        return []
+    found = [item] if _optimizer_of(item) else []
+    for value in getattr(item, "__dict__", {}).values() if depth else ():
+        values = value.values() if isinstance(value, dict) else value
+        # Only the start of a long container is looked at, since it may be a whole data set.
+        for it in islice(values, 64) if isinstance(value, dict | list | tuple) else [value]:
+            found += _schedulers(it, depth - 1)
+    return found
+
+
+def _regrouping(filling: Filling, optimizer: Optimizer) -> Regrouping | None:
+    """`None` unless the load fills this optimizer, its wrapper, or one that it wraps."""
+    candidates = [filling.optimizers.get(id(optimizer)), *filling.optimizers.values()]
+    return next((it.regrouping() for it in candidates if it and it.is_for(optimizer)), None)
+
+
+class _Reordering:
+    def __init__(self, schedulers: list[Any], groups: Regrouping, are_tensors_loaded: bool) -> None:
+        self._groups, self._are_tensors_loaded = groups, are_tensors_loaded
+        self._known = _BY_GROUP if any(isinstance(it, LRScheduler) for it in schedulers) else set()
+        self._are_torchs = all(type(it).__module__.startswith("torch.optim.") for it in schedulers)
+
+    def of(self, own: Any, saved: Any, key: Any = None) -> Any:
         """The saved state, with its lists in the order of the optimizer's groups."""
         groups, count = self._groups, len(self._groups.sources)
-        if groups.is_unchanged() or not all(isinstance(it, Mapping) for it in (pattern, saved)):
+        if groups.is_unchanged():
             return saved
-        lists = {key: it for key, it in saved.items() if isinstance(it, list)}
-        known = _BY_GROUP & lists.keys() if _is_torchs(scheduler) else set()
-        if groups.saved_count is None and (
-            not known or any(len(lists[it]) == count for it in known)
+        if isinstance(saved, MutableMapping) and isinstance(own, Mapping):
+            lengths = [
+                len(it) for at, it in saved.items() if at in self._known and type(it) is list
+            ]
+            if groups.saved_count is None and (not lengths or count in lengths):
+                return saved
+            state = copy.copy(saved)
+            for inner, it in saved.items():
+                if (new := self.of(own.get(inner), it, inner)) is not it:
+                    state[inner] = new
+            return state
+        if not isinstance(saved, list):
+            return saved
+        if key in self._known:
+            return [self._item(key, saved, number) for number in range(count)]
+        if (
+            (key == _PARTS or self._has_known(saved))
+            and isinstance(own, list)
+            and len(own) == len(saved)
         ):
-            return saved
-        state = dict(saved)
-        for key, items in lists.items():
-            own = pattern.get(key)
-            if key == _PARTS and isinstance(own, list) and len(own) == len(items):
-                parts = zip(getattr(scheduler, _PARTS), own, items, strict=True)
-                state[key] = [self.of(*it) for it in parts]
-            elif key in known:
-                state[key] = [self._item(key, items, number) for number in range(count)]
-            elif self._may_go_by_group(scheduler, items, own):
-                raise MismatchError(
-                    f"its `{key}` may have an item for each parameter group, but the groups are "
-                    "not those that were saved; group the parameters as they were"
-                )
-        return state
+            return [self.of(*it) for it in zip(own, saved, strict=True)]
+        if self._may_go_by_group(saved, own):
+            raise MismatchError(
+                f"its `{key or 'state_dict'}` may have an item for each parameter group, but the "
+                "groups are not those that were saved; group the parameters as they were"
+            )
+        return saved
+
+    def _has_known(self, state: Any) -> bool:
+        """Whether the state of one of torch's schedulers is in it."""
+        if isinstance(state, Mapping):
+            return bool(self._known & state.keys()) or self._has_known(list(state.values()))
+        return isinstance(state, list) and any(map(self._has_known, state))
 
     def _item(self, key: str, items: list[Any], group: int) -> Any:
         # A group that comes from no known one takes what all had in common.
@@ -91,9 +150,9 @@ class _Reordering:
             )
         return found[0]
 
-    def _may_go_by_group(self, scheduler: Any, items: list[Any], own: Any) -> bool:
+    def _may_go_by_group(self, items: list[Any], own: Any) -> bool:
         """Whether a list of another library's scheduler would differ if it were reordered."""
-        if type(scheduler).__module__.startswith("torch.optim.") or not isinstance(own, list):
+        if self._are_torchs or not isinstance(own, list):
             return False
         if (len(items), len(own)) != (self._groups.saved_count, len(self._groups.sources)):
             return False
@@ -102,7 +161,3 @@ class _Reordering:
 
     def _equal(self, first: Any, second: Any) -> bool:
         return is_equal(first, second, self._are_tensors_loaded)
-
-
-def _is_torchs(scheduler: Any) -> bool:
-    return isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler)

@@ -132,6 +132,40 @@ def test_lbfgs_keeps_its_history():
     assert_same(step(second), step(first))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("by_dcp", [False, True])
+def test_lbfgs_refuses_its_parameters_in_another_order(dtype, by_dcp):
+    def start(order):
+        model = nn.Linear(3, 2, dtype=dtype)
+        return {"model": model, "optim": optim.LBFGS(list(model.parameters())[::order], max_iter=3)}
+
+    def loss():
+        first["optim"].zero_grad()
+        (value := first["model"](torch.ones(3, dtype=dtype)).abs().square().sum()).backward()
+        return value
+
+    (first := start(1))["optim"].step(loss)
+    sk.save(first | ({"optim": get_state_dict(*first.values())[1]} if by_dcp else {}), "ckpt")
+    sk.load(start(1), "ckpt")
+    with pytest.raises(sk.MismatchError, match="optim: .* saved in another order"):
+        sk.load(start(-1), "ckpt")
+
+
+def test_the_state_keeps_the_order_in_which_parameters_were_first_stepped():
+    def start(order):
+        model = nn.ParameterList(torch.ones(size) for size in (1, 2, 3))
+        optimizer = optim.Adam(model.parameters())
+        for position in order:
+            model[position].sum().backward()
+            optimizer.step()
+        return {"model": model, "optim": optimizer}
+
+    sk.save(start([2, 0, 1]), "ckpt")
+    for state in (start([]), start([0, 1, 2])):
+        sk.load(state, "ckpt")
+        assert [len(it) for it in state["optim"].state] == [3, 1, 2]
+
+
 def test_the_order_of_parameters_does_not_matter():
     saved = build("plain", steps=2)
     sk.save(saved.state, "ckpt")

@@ -80,6 +80,13 @@ class Hyperparameters:
         """The position of a parameter's saved group, and its shape. Either may be `None`."""
         return self._filling.attributes.get(self._spot.at(key).path, PARAMETER) or (None, None)
 
+    def saved_order(self) -> list[Key]:
+        """The saved parameters' names, in the order that their optimizer had them in."""
+        if self._listed is not None:
+            return [key for group in self._listed_groups() for key in group["params"]]
+        offered = self._filling.offers.under(self._spot.path)
+        return list(dict.fromkeys(rest[0] for rest, _ in offered if rest))
+
     def commit(self) -> set[int]:
         """Returns the positions of the parameters that were saved."""
         saved, contents = self._saved(), self._contents

@@ -1,7 +1,9 @@
 """Filling an optimizer, which may never have stepped, with the state that was saved."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -119,18 +121,33 @@ class _Loading:
 
     def check(self) -> None:
         self.hyperparameters.check()
-        # An optimizer's own additions to its `state_dict` may go by the parameters' positions.
-        offers, spot = self._filling.offers, self._spot
-        extras = (offers.under(spot.at(key).path) for key in self._extras)
-        if not any(it.shape for offered in extras for _, it in offered):
-            return
-        saved = [rest[0] for rest, _ in offers.under(spot.at("param_groups").path) if rest]
+        saved = self.hyperparameters.saved_order()
         own = [alias.key for it in self._parameters for alias in it.aliases]
-        if set(saved) == set(own) and list(dict.fromkeys(saved)) != own:
+        if set(saved) == set(own) and saved != own and self._may_go_by_position():
             raise MismatchError(
                 "its `state_dict` has tensors that may go by position, but its parameters were "
                 "saved in another order; order them as they were"
             )
+
+    def _may_go_by_position(self) -> bool:
+        """An optimizer's additions to its `state_dict` may, and state that is flat over a group."""
+
+        def shapes(*keys: Key) -> list[tuple[int, ...]]:
+            return [it.shape for _, it in self._filling.offers.under(self._spot.at(*keys).path)]
+
+        if any(shape for key in self._extras for shape in shapes(key)):
+            return True
+        numbers = range(len(self._contents.groups))
+        groups = [[it for it in self._parameters if it.group == number] for number in numbers]
+        for group in (*groups, self._parameters):
+            # LBFGS flattens a complex number to two real ones.
+            forms = [(it.shape(it.aliases[0]) or (), it.tensor.is_complex()) for it in group]
+            sizes = [math.prod(shape) * (1 + is_complex) for shape, is_complex in forms]
+            saved = (shapes("state", it.aliases[0].key) for it in group)
+            is_flat = (sum(sizes) in it for it in chain(shapes(SHARED_STATE), *saved))
+            if sum(sizes) > max(sizes, default=0) and any(is_flat):
+                return True
+        return False
 
     def commit(self) -> None:
         contents, saved = self._contents, self.hyperparameters.commit()
@@ -145,6 +162,7 @@ class _Loading:
                 state |= {} if loaded is NOTHING else {position: loaded}
             elif loaded:
                 state[position] = {**state.get(position, {}), **loaded}
+        state = self._in_saved_order(state)
         extras = {key: new for key, it in self._extras.items() if (new := it()) is not NOTHING}
         if (shared := self._shared()) is not NOTHING:
             state |= shared
@@ -154,6 +172,13 @@ class _Loading:
             self._assign(state)
         else:
             self._hand_over(state, extras)
+
+    def _in_saved_order(self, state: dict[int, Any]) -> dict[int, Any]:
+        """A step that sums over `optimizer.state` rounds by its order."""
+        offered = self._filling.offers.under(self._spot.at("state").path)
+        positions = {alias.key: it.position for it in self._parameters for alias in it.aliases}
+        saved = (positions.get(rest[0]) for rest, _ in offered if rest)
+        return {it: state[it] for it in saved if it in state} | state
 
     def _assign(self, state: dict[Any, Any]) -> None:
         keeper, tensors = self._contents.keeper, self._contents.tensors

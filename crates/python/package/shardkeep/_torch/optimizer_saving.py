@@ -40,8 +40,9 @@ def save_optimizer(saver: Saver, contents: Contents, spot: Spot) -> None:
     )
     tensors = [it for it in entries if isinstance(it, torch.Tensor)]
     shared = {key for key, count in Counter(map(id, tensors)).items() if count > 1}
-    for parameter in parameters:
-        _save_state(saver, parameter, contents.state.get(parameter.position, {}), shared, anew)
+    for position, state in contents.state.items():
+        if position in range(len(parameters)):
+            _save_state(saver, parameters[position], state, shared, anew)
     _save_groups(saver, contents, parameters, anew)
     for key, value in contents.extras.items():
         saver.visit(value, inner.at(key))

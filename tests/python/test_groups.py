@@ -8,6 +8,7 @@ from oracle import Job, compare, continued, start
 from setups import Net, fsdp2, line
 from torch import nn, optim
 from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.optim import lr_scheduler as schedulers
 
 import shardkeep as sk
@@ -219,7 +220,7 @@ def test_state_of_a_sharded_parameter_keeps_its_kind_of_tensor():
             return type(it).__name__, it.shape, local.stride(), local.clone()
 
         return [
-            {k: form(v[0] if k == "list" else v) for k, v in it.items()}
+            {k: form(v[0] if isinstance(v, list) else v) for k, v in it.items()}
             for it in optimizer.state.values()
         ]
 
@@ -230,9 +231,68 @@ def test_state_of_a_sharded_parameter_keeps_its_kind_of_tensor():
             "local": torch.rand_like(parameter.to_local()),
             "norm": parameter.square().sum().redistribute(placements=[Replicate()]),
             "list": [parameter * 2],
+            "whole": [parameter.full_tensor()],
         }
         sk.save({"optim": saved}, "ckpt")
         sk.load({"optim": loaded}, "ckpt")
         assert_same(forms(loaded), forms(saved))
 
     run(2, there_and_back)
+
+
+class Lazy(optim.SGD):
+    """Its first step makes DTensors in each place where an optimizer can keep one."""
+
+    made = ()
+
+    def places(self):
+        first, group = self.param_groups[0]["params"][0], self.param_groups[0]
+        return [self.state[first], self.state["all"], group]
+
+    def step(self):
+        weights = [it.detach() for it in self.param_groups[0]["params"]]
+        self.made = [it * 2 for it in weights]
+        self.made += [weights[0].sum(1), weights[0].redistribute(placements=[Replicate()])]
+        for place in self.places():
+            place |= {"rows": weights[0].sum(1), "list": [weights[0].sum(1), weights[0] * 3]}
+
+    def state_dict(self):
+        return super().state_dict() | {"made": self.made}
+
+    def load_state_dict(self, state):
+        self.made = state["made"]
+        super().load_state_dict(state)
+
+
+class LazyInAnotherForm(Lazy):
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+@pytest.mark.parametrize("kind", [Lazy, LazyInAnotherForm])
+def test_dtensors_that_a_step_made_return_to_a_new_optimizer_as_dtensors(kind):
+    def make():
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 6)])
+        parallelize_module(model, line(), {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        return {"model": model, "optim": kind(model.parameters())}
+
+    def forms(optimizer):
+        kept = [it for place in optimizer.places() for it in (place["rows"], *place["list"])]
+        return [(str(it.placements), it.full_tensor()) for it in (*optimizer.made, *kept)]
+
+    def save():
+        (state := make())["optim"].step()
+        sk.save(state, "ckpt")
+        return forms(state["optim"])
+
+    def load():
+        sk.load(state := make(), "ckpt")
+        return forms(state["optim"])
+
+    expected = run(2, save)[0]
+    for world in (2, 3):
+        assert_same(run(world, load)[0], expected)

@@ -15,6 +15,7 @@ from .module_entries import listed
 from .module_loading import load_module
 from .module_saving import save_module
 from .optimizer_loading import load_optimizer
+from .optimizer_placements import Placements
 from .optimizer_saving import save_optimizer
 from .optimizers import Contents
 from .schedulers import Scheduler
@@ -50,6 +51,7 @@ class OptimizerHandler(Stateful):
         if contents.is_usual:
             return save_optimizer(saver, contents, spot)
         super().save_state(saver, item, spot)
+        Placements(contents.tensors).record(saver, contents.packed, spot)
 
     def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
         filling.optimizers[id(item)] = None
@@ -57,6 +59,7 @@ class OptimizerHandler(Stateful):
             contents = Contents(item)
         if contents.is_usual:
             return load_optimizer(filling, contents, spot)
+        Placements(contents.tensors).provide(filling, spot)
         super().load_state(filling, item, spot)
 
 

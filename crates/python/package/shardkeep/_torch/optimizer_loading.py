@@ -18,12 +18,14 @@ from .._state.spot import Spot
 from .composites import DISTRIBUTED_SUBCLASS, distributed_like
 from .hyperparameters import Hyperparameters
 from .layouts import is_dtensor
+from .optimizer_placements import Placements
 from .optimizer_tensors import StateTensors
 from .optimizers import SHARED_STATE, Contents, Parameter, offers_for
 
 
 def load_optimizer(filling: Filling, contents: Contents, spot: Spot) -> None:
     with about(spot.path):
+        Placements(contents.tensors).provide(filling, spot, apart_from="state")
         loading = _Loading(filling, contents, contents.anew(spot.inner()))
     if filling.offers.under(spot.path) or loading.hyperparameters.summary:
         filling.optimizers[id(contents.optimizer)] = loading.hyperparameters

@@ -15,6 +15,7 @@ from .._state.spot import Spot
 from .._state.values import plain
 from .._state.walk import Stage
 from .layouts import is_dtensor
+from .optimizer_placements import Placements
 from .optimizers import (
     IS_DISTRIBUTED,
     IS_SHARED,
@@ -40,14 +41,17 @@ def save_optimizer(saver: Saver, contents: Contents, spot: Spot) -> None:
     )
     tensors = [it for it in entries if isinstance(it, torch.Tensor)]
     shared = {key for key, count in Counter(map(id, tensors)).items() if count > 1}
+    placements = Placements(contents.tensors)
     for position, state in contents.state.items():
         if position in range(len(parameters)):
-            _save_state(saver, parameters[position], state, shared, anew)
-    _save_groups(saver, contents, parameters, anew)
+            _save_state(saver, parameters[position], state, shared, placements, anew)
+    _save_groups(saver, contents, parameters, placements, anew)
     for key, value in contents.extras.items():
         saver.visit(value, inner.at(key))
+        placements.record(saver, value, inner.at(key))
     if contents.shared:
         saver.visit(contents.shared, anew.at(SHARED_STATE))
+        placements.record(saver, contents.shared, anew.at(SHARED_STATE))
     if any(isinstance(it.aliases[0].key, int) for it in parameters):
         saver.notes.append(
             f"{name(spot.path) or 'the optimizer'}: some of its parameters are not in the state, "
@@ -62,12 +66,18 @@ def save_optimizer(saver: Saver, contents: Contents, spot: Spot) -> None:
 
 
 def _save_state(
-    saver: Saver, parameter: Parameter, state: Any, shared: set[int], spot: Spot
+    saver: Saver,
+    parameter: Parameter,
+    state: Any,
+    shared: set[int],
+    placements: Placements,
+    spot: Spot,
 ) -> None:
     like = parameter.tensor
     for alias in (it for it in parameter.aliases if not it.is_elsewhere()):
         if not isinstance(state, Mapping):
             saver.visit(state, spot.at("state", alias.key))
+            placements.record(saver, state, spot.at("state", alias.key))
             continue
         for own, value in state.items():
             place = spot.at("state", alias.key, key_for(own))
@@ -75,6 +85,7 @@ def _save_state(
                 save_key(saver, own, spot.at("state", alias.key), key_for(own))
             if not isinstance(value, torch.Tensor) or not handler_of(value).is_tensor:
                 saver.visit(value, place)
+                placements.record(saver, value, place)
                 continue
             is_moment = value.shape == like.shape
             saver.add_tensor(value, place, part=alias.part if is_moment else None)
@@ -84,11 +95,19 @@ def _save_state(
                 saver.attribute(place, DIM_ORDER, order or list(range(value.ndim)))
             if is_dtensor(like) and is_dtensor(value) != (value.ndim > 0):
                 saver.attribute(place, IS_DISTRIBUTED, is_dtensor(value))
+            if is_dtensor(value) and not is_moment:
+                placements.record(saver, value, place)
             if id(value) in shared:
                 saver.attribute(place, IS_SHARED, True)
 
 
-def _save_groups(saver: Saver, contents: Contents, parameters: list[Parameter], spot: Spot) -> None:
+def _save_groups(
+    saver: Saver,
+    contents: Contents,
+    parameters: list[Parameter],
+    placements: Placements,
+    spot: Spot,
+) -> None:
     groups = [hyperparameters(group) for group in contents.groups]
     slots = [plain(group) for group in groups]
     for parameter in parameters:
@@ -98,6 +117,7 @@ def _save_groups(saver: Saver, contents: Contents, parameters: list[Parameter], 
                 saver.value(slot, place)
             else:
                 saver.visit(groups[parameter.group], place)
+                placements.record(saver, groups[parameter.group], place)
             saver.attribute(place, PARAMETER, (parameter.group, parameter.shape(alias)))
     summary = {
         "class": type(contents.keeper).__qualname__,

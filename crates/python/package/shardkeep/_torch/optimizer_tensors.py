@@ -15,6 +15,7 @@ from .._state.spot import Spot
 from .composites import distributed_like
 from .hyperparameters import Hyperparameters
 from .layouts import is_dtensor
+from .optimizer_placements import Placements
 from .optimizers import IS_DISTRIBUTED, IS_SHARED, Contents, Parameter
 from .tensors import order_of
 
@@ -30,6 +31,7 @@ class StateTensors:
         # Those that several entries had in common, by their array in the source.
         self._shared: dict[int | None, Any] = {}
         self._reused: set[Any] = set()
+        self._placements = Placements(contents.tensors)
 
     def entry(self, parameter: Parameter, alias: Alias, key: Key, offer: Offer) -> Loaded:
         """One tensor, which each of the parameter's names fills, or fills a part of."""
@@ -58,7 +60,11 @@ class StateTensors:
         like, local = parameter.tensor, self.local(parameter)
 
         def allocate(offer: Offer) -> Any:
-            if is_dtensor(like) and offer.shape == like.shape and offer.copy == "shared":
+            if (marked := self._placements.make(self._filling, offer, like)) is not None:
+                return marked
+            is_local = self._filling.attributes.get(offer.path, IS_DISTRIBUTED) is False
+            is_moment = offer.shape == like.shape and offer.copy == "shared" and not is_local
+            if is_dtensor(like) and is_moment:
                 return self._moment(parameter, offer, getattr(torch, str(offer.dtype)))
             return local(offer)
 
@@ -144,6 +150,8 @@ class StateTensors:
     def _other(self, parameter: Parameter, key: Key, offer: Offer) -> Any:
         """A count, a norm, or a factor such as Adafactor's."""
         like, group = parameter.tensor, self._contents.groups[parameter.group]
+        if (marked := self._placements.make(self._filling, offer, like)) is not None:
+            return marked
         is_on_host = key == _STEP and not (group.get("fused") or group.get("capturable"))
         tensor = self._empty(offer, "cpu" if is_on_host else like.device)
         is_distributed = self._filling.attributes.get(offer.path, IS_DISTRIBUTED)

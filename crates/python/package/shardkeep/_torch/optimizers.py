@@ -62,8 +62,8 @@ class Contents:
         positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         if self.is_direct:
             state = {positions.get(id(key), key): it for key, it in self.keeper.state.items()}
-        elif (state := self._unpack(optimizer.state_dict())) is None:
-            self.is_usual = False
+        elif (state := self._unpack(packed := optimizer.state_dict())) is None:
+            self.is_usual, self.packed = False, packed
             return
         self.state = {key: it for key, it in state.items() if type(key) is int}
         self.shared = {key: it for key, it in state.items() if isinstance(key, str)}

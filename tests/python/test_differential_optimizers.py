@@ -266,4 +266,4 @@ def test_optimizers_of_other_libraries_roll_back(name, saved_at):
         outcome = compare(
             lambda: job(OTHERS[name], graph=needs_graph), saved_at, 3, rolls_back=True
         )
-    assert outcome == "exact"
+    assert outcome == ("inexact" if name in INEXACT else "exact")

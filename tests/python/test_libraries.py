@@ -5,6 +5,7 @@ import dataclasses
 import accelerate
 import peft
 import pytest
+import pytorch_optimizer
 import torch
 import torch.distributed as dist
 import torchao.optim
@@ -75,6 +76,23 @@ def test_accelerates_scheduler_follows_groups_that_have_moved(schedule):
         assert rates(second, 3) == rates(first, 3)
 
     run(1, there_and_back)
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_wrapper_with_a_state_dict_of_another_form_resumes_under_fsdp2(rolls_back):
+    def make():
+        fully_shard(model := nn.Linear(4, 6), mesh=init_device_mesh("cpu", (2,)))
+        optimizer = pytorch_optimizer.Lookahead(torch.optim.Adam(model.parameters()), k=3)
+
+        def step(_):
+            optimizer.zero_grad()
+            model(torch.randn(2, 4)).square().sum().backward()
+            optimizer.step()
+            return [it.to_local() for it in model.parameters()]
+
+        return Job({"model": model, "optim": optimizer}, step)
+
+    assert run(2, compare, make, 4, 4, rolls_back) == ["exact"] * 2
 
 
 def test_low_bit_state_under_fsdp2_resumes_in_its_layout_and_in_no_other():

@@ -355,3 +355,19 @@ def test_methods_that_are_patched_on_the_instance_are_called():
     sk.save((first := start(2)).state, "ckpt")
     sk.load((second := start(0)).state, "ckpt")
     assert_same(second.optimizer.state_dict(), first.optimizer.state_dict())
+
+
+@pytest.mark.parametrize("is_saved_patched", [False, True])
+def test_an_optimizer_that_is_patched_to_another_form_loads_either_form(is_saved_patched):
+    def patch(optimizer):
+        save, load = optimizer.state_dict, optimizer.load_state_dict
+        optimizer.state_dict = lambda: {"inner": save()}
+        optimizer.load_state_dict = lambda it: load(it["inner"])
+
+    first, second = build("plain", steps=2), build("plain", seed=1)
+    expected = {"inner": first.optimizer.state_dict()}
+    for job in [second, first] if is_saved_patched else [second]:
+        patch(job.optimizer)
+    sk.save(first.state, "ckpt")
+    sk.load(second.state, "ckpt")
+    assert_same(second.optimizer.state_dict(), expected)

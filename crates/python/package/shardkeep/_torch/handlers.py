@@ -17,7 +17,7 @@ from .module_saving import save_module
 from .optimizer_loading import load_optimizer
 from .optimizer_placements import Placements
 from .optimizer_saving import save_optimizer
-from .optimizers import Contents
+from .optimizers import Contents, was_saved_unpatched
 from .schedulers import Scheduler
 from .tensors import EXTRAS, TorchTensor
 
@@ -57,6 +57,8 @@ class OptimizerHandler(Stateful):
         filling.optimizers[id(item)] = None
         with about(spot.path):
             contents = Contents(item)
+            if not contents.is_usual and was_saved_unpatched(filling.offers, contents, spot):
+                contents = Contents(item, as_stock=True)
         if contents.is_usual:
             return load_optimizer(filling, contents, spot)
         Placements(contents.tensors).provide(filling, spot)

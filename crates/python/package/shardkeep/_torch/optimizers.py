@@ -48,7 +48,7 @@ class Parameter(NamedTuple):
 class Contents:
     """An optimizer in the form of torch's `state_dict`. `is_usual` is false if it has another."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, *, as_stock: bool = False) -> None:
         zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
         is_zero = zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
         if is_zero and optimizer._overlap_with_ddp:
@@ -56,7 +56,7 @@ class Contents:
         # ZeRO's inner optimizer has this rank's share of the state.
         self.optimizer, self.keeper = optimizer, optimizer.optim if is_zero else optimizer
         self.tensors = [it for group in optimizer.param_groups for it in group["params"]]
-        self.is_direct, self.is_usual = is_zero or _is_stock(optimizer), True
+        self.is_direct, self.is_usual = is_zero or as_stock or _is_stock(optimizer), True
         self.extras: dict[Any, Any] = {}
         self.groups: list[dict[str, Any]] = optimizer.param_groups
         positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
@@ -146,6 +146,17 @@ def _is_stock(optimizer: Optimizer) -> bool:
         getattr(optimizer, it) == getattr(Optimizer, it).__get__(optimizer) for it in methods
     )
     return all(are_torchs) and not any(getattr(optimizer, it, None) for it in hooks)
+
+
+def was_saved_unpatched(offers: Offers, contents: Contents, spot: Spot) -> bool:
+    """Earlier releases passed over a `state_dict` that was patched on the instance."""
+    if type(contents.optimizer).state_dict is not Optimizer.state_dict:
+        return False
+    packed, groups = contents.packed, spot.at("param_groups").path
+    if isinstance(packed, Mapping) and isinstance(packed.get("param_groups"), Mapping):
+        return False
+    below = (rest for rest, it in offers.under(groups) if it.path[: len(groups)] == groups)
+    return any(rest and not isinstance(rest[0], tuple) for rest in below)
 
 
 def offers_for(offers: Offers, spot: Spot, alias: Alias) -> list[tuple[Path, Offer]]:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import SWALR
 
 from .._errors import MismatchError
 from .._handlers.objects import Stateful
 from .._state.filling import Filling, Loaded
+from .._state.saver import Saver
 from .._state.spot import Spot
 from .hyperparameters import Regrouping, is_equal
 
@@ -31,6 +33,12 @@ class Scheduler(Stateful):
 
     def takes(self, item: Any) -> bool:
         return super().takes(item) and bool(_schedulers(item))
+
+    def save_state(self, saver: Saver, item: Any, spot: Spot) -> None:
+        super().save_state(saver, _storable(item), spot)
+
+    def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
+        super().load_state(filling, _storable(item), spot)
 
     def adjusted(
         self, filling: Filling, item: Any, pattern: Any, loaded: Loaded, spot: Spot
@@ -63,6 +71,29 @@ class Scheduler(Stateful):
 
         filling.checks.append((spot.path, lambda: state(are_tensors_loaded=False)))
         return state
+
+
+class _NamedAnnealing:
+    """An older torch's `SWALR` has a function in its state, where a later one has its name."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._functions = {"cos": scheduler._cosine_anneal, "linear": scheduler._linear_anneal}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._scheduler.state_dict()
+        names = {function: name for name, function in self._functions.items()}
+        function = state.pop("anneal_func")
+        return {**state, "_anneal_strategy": names.get(function, function)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        function = self._functions[state.pop("_anneal_strategy")]
+        self._scheduler.load_state_dict(state | {"anneal_func": function})
+
+
+def _storable(item: Any) -> Any:
+    is_old = isinstance(item, SWALR) and "anneal_func" in item.state_dict()
+    return _NamedAnnealing(item) if is_old else item
 
 
 def _optimizer_of(item: Any) -> Optimizer | None:

@@ -1,13 +1,14 @@
 """One model under each kind of parallelism, and its whole state as torch itself gathers it."""
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 # The oldest torch that is tested has it only here.
-from torch.distributed._composable.fsdp import fully_shard
+from torch.distributed._composable.fsdp import FSDPModule, fully_shard
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
@@ -61,7 +62,13 @@ class Job:
         self.optimizer.zero_grad()
 
     def forward(self, tokens):
-        return self.model(tokens)
+        if torch.__version__ >= "2.6" or not isinstance(self.model, FSDPModule):
+            return self.model(tokens)
+        # FSDP2's own forward needs CUDA there. This one gives its parameters the same gradients.
+        with torch.random.fork_rng([]):
+            plain = Net()
+        weights = {name: it.full_tensor() for name, it in self.model.named_parameters()}
+        return torch.func.functional_call(plain, weights | {"shift": self.model.shift}, tokens)
 
     def whole(self):
         """The weights, and the state of each parameter under its first name."""
@@ -190,6 +197,9 @@ SETUPS = {
     ),
     "zero": (3, Zero),
 }
+# scripts/test-torch names those that an older torch cannot run.
+for _name in os.environ.get("SETUPS_LEFT_OUT", "").split():
+    del SETUPS[_name]
 
 
 def build(setup, seed=0, steps=0):

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from jobs import assert_same, run
 from setups import square
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep as sk
 from shardkeep.torch import DataLoader
@@ -249,15 +248,17 @@ class Stream(torch.utils.data.IterableDataset):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: StatefulDataLoader(Stream(), 2),
-        lambda: StatefulDataLoader(Stream(), 2, num_workers=2),
-        lambda: StatefulDataLoader(range(50), 2, shuffle=True),
+        lambda kind: kind(Stream(), 2),
+        lambda kind: kind(Stream(), 2, num_workers=2),
+        lambda kind: kind(range(50), 2, shuffle=True),
     ],
 )
 def test_torchdatas_loaders_resume_per_rank_and_refuse_another_world_size(make):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     def go(folder, steps):
         torch.manual_seed(dist.get_rank())
-        with sk.Checkpointer(folder, {"data": (loader := make())}) as ckpt:
+        with sk.Checkpointer(folder, {"data": (loader := make(StatefulDataLoader))}) as ckpt:
             first = ckpt.resume()
             seen = [(it.tolist(), torch.rand(()).item()) for it in itertools.islice(loader, steps)]
             ckpt.save(first + steps)

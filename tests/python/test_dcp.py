@@ -11,11 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from jobs import BIN, assert_same, execute, run
-from setups import SETUPS, build
+from setups import SETUPS, build, fully_shard
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import shardkeep as sk
 from shardkeep.dcp import StorageReader, StorageWriter

@@ -371,3 +371,23 @@ def test_an_optimizer_that_is_patched_to_another_form_loads_either_form(is_saved
     sk.save(first.state, "ckpt")
     sk.load(second.state, "ckpt")
     assert_same(second.optimizer.state_dict(), expected)
+
+
+def test_state_that_one_rank_kept_for_a_replicated_parameter_returns_to_it_alone():
+    def start():
+        model = nn.ParameterList(torch.ones(size) for size in (1, 2))
+        return {"model": model, "optim": optim.Adam(model.parameters(), lr=0)}
+
+    def save():
+        (state := start())["model"][dist.get_rank()].sum().backward()
+        state["optim"].step()
+        sk.save(state, "ckpt")
+
+    def load():
+        sk.load(state := start(), "ckpt")
+        return sorted(map(len, state["optim"].state))
+
+    run(2, save)
+    assert run(2, load) == [[1], [2]]
+    assert run(3, load) == [[1, 2]] * 3
+    assert load() == [1, 2]

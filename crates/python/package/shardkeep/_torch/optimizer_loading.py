@@ -20,7 +20,7 @@ from .hyperparameters import Hyperparameters
 from .layouts import is_dtensor
 from .optimizer_placements import Placements
 from .optimizer_tensors import StateTensors
-from .optimizers import SHARED_STATE, Contents, Parameter, offers_for
+from .optimizers import IS_STATELESS, SHARED_STATE, Contents, Parameter, offers_for
 
 
 def load_optimizer(filling: Filling, contents: Contents, spot: Spot) -> None:
@@ -84,6 +84,9 @@ class _Loading:
             saved = filling.offers.at(alias.path) if alias.path else None
             # If each rank had a parameter of its own, another's state is not for this one.
             is_shared = saved is None or saved.copy == "shared"
+            # Nor is it if this very rank had the parameter, and no state for it.
+            if filling.attributes.own(self._spot.at("param_groups", alias.key).path, IS_STATELESS):
+                is_shared = is_shared and not self._contents.keeps_whole(parameter)
             offered = offers_for(filling.offers, self._spot.at("state"), alias)
             offered = [it for it in offered if it[1].is_own or is_shared and it[1].copy != "absent"]
             if any(not rest or isinstance(rest[0], tuple) for rest, _ in offered):
@@ -175,7 +178,7 @@ class _Loading:
         else:
             self._hand_over(state, extras)
 
-    def _in_saved_order(self, state: dict[int, Any]) -> dict[int, Any]:
+    def _in_saved_order(self, state: dict[Any, Any]) -> dict[Any, Any]:
         """A step that sums over `optimizer.state` rounds by its order."""
         offered = self._filling.offers.under(self._spot.at("state").path)
         positions = {alias.key: it.position for it in self._parameters for alias in it.aliases}

@@ -19,6 +19,7 @@ from .optimizer_placements import Placements
 from .optimizers import (
     IS_DISTRIBUTED,
     IS_SHARED,
+    IS_STATELESS,
     OPTIMIZER,
     PARAMETER,
     SHARED_STATE,
@@ -119,6 +120,10 @@ def _save_groups(
                 saver.visit(groups[parameter.group], place)
                 placements.record(saver, groups[parameter.group], place)
             saver.attribute(place, PARAMETER, (parameter.group, parameter.shape(alias)))
+            state = contents.state.get(parameter.position, {})
+            is_stateless = isinstance(state, Mapping) and not state
+            if is_stateless and saver.leaves.ranks.size > 1 and contents.keeps_whole(parameter):
+                saver.attribute(place, IS_STATELESS, True)
     summary = {
         "class": type(contents.keeper).__qualname__,
         "groups": len(groups),

@@ -21,6 +21,7 @@ from .._state.offers import Offer, Offers
 from .._state.paths import Path, key_name, name
 from .._state.spot import Spot
 from .._state.walk import Walk
+from .layouts import is_dtensor
 
 # Entries of `optimizer.state` that belong to no parameter.
 SHARED_STATE = "shared_state"
@@ -28,6 +29,7 @@ SHARED_STATE = "shared_state"
 # The names of attributes, which docs/format.md describes.
 OPTIMIZER, PARAMETER = "optimizer", "parameter"
 IS_DISTRIBUTED, IS_SHARED = "is_distributed", "is_shared"
+IS_STATELESS = "is_stateless"
 
 
 class Parameter(NamedTuple):
@@ -111,6 +113,11 @@ class Contents:
             for key, it in packed.items():
                 if torch.is_tensor(it) and torch.is_tensor(kept.get(key)):
                     yield key, it, kept[key]
+
+    def keeps_whole(self, parameter: Parameter) -> bool:
+        """Whether this rank would have all of a parameter's state, with neither ZeRO nor shards."""
+        is_part = is_dtensor(parameter.tensor) or any(it.part for it in parameter.aliases)
+        return self.keeper is self.optimizer and not is_part
 
     def parameters(self, walk: Walk, spot: Spot) -> list[Parameter]:
         aliases = walk.names.aliases(self.tensors)

@@ -48,9 +48,9 @@ class Scheduler(Stateful):
 
         def reordered(optimizer: Optimizer, saved: Any, are_tensors_loaded: bool) -> Any:
             if (groups := _regrouping(filling, optimizer)) is None:
+                groups = Regrouping([set()] * len(optimizer.param_groups))
                 if optimizer is not _optimizer_of(item):
                     return saved
-                groups = Regrouping([set()] * len(optimizer.param_groups))
             if is_per_rank and not groups.is_own:
                 raise MismatchError(
                     "each rank saved a schedule of its own, and the parameters have changed ranks"

@@ -23,7 +23,7 @@ def flattened(wrappers: list[Any]) -> Flattened:
 
 def _members(handle: Any) -> Iterator[tuple[Any, str, torch.Tensor, Part | None]]:
     flat = handle.flat_param
-    if any(flat._param_extensions) or not all(flat._contiguities):
+    if any(flat._param_extensions) or not all(getattr(flat, "_contiguities", ())):
         raise InvalidError("FSDP1 over DTensors or non-contiguous parameters is not supported")
     has_run = hasattr(flat, "_local_shard")
     if handle.uses_sharded_strategy and has_run and not handle.needs_unshard():

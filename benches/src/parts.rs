@@ -3,8 +3,8 @@
 #![allow(missing_docs, reason = "criterion's macros make public items")]
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use shardkeep::internal::files_of;
 use shardkeep::{Buffer, Communicator, DType, Layout, Options, State, bf16};
+use shardkeep_core::files_of;
 use shardkeep_format::{Decoder, Encoder, Encoding};
 use shardkeep_tests::giant::Job;
 

@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use shardkeep::internal::Team;
-use shardkeep::{Communicator, Layout, Mesh, Options, State};
+use shardkeep_core::{Call, Communicator, Settings, State, read, save};
 use shardkeep_interop::{NewLayout, Rules, Stored, reshard};
-use shardkeep_store::simulated::SimulatedStore;
+use shardkeep_layout::{Layout, Mesh};
+use shardkeep_store::Stores;
+use shardkeep_tests::simulated::SimulatedStore;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (mesh, rules) = text.split_once('\n').unwrap_or((text, ""));
@@ -15,17 +16,14 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let (Some(mesh), Ok(rules)) = (mesh.ok().filter(|mesh| mesh.size() <= 16), rules) else {
         return;
     };
-    let (comm, options) = (
-        Communicator::solo(),
-        Options::new().threads(1).with_store(Arc::new(SimulatedStore::default())),
-    );
-    let weight = Vec::from_iter(0..48u8);
-    options
-        .save(&comm, State::new().tensor("weight", &weight, [12, 4], Layout::whole()), "/old")
-        .unwrap();
-    let team = &mut Team::open(&comm, &options, "fuzzing").unwrap();
-    let stored = Stored::open(team, "/old".as_ref()).unwrap();
-    if reshard(team, &stored, "/new".as_ref(), &NewLayout::Mesh(mesh), &rules, false).is_ok() {
-        assert_eq!(options.read("/new").unwrap().tensor("weight").unwrap().bytes(), weight);
+    let (comm, stores) = (Communicator::solo(), Stores::only(Arc::new(SimulatedStore::default())));
+    let settings = Settings { threads: Some(1), stores, ..Settings::default() };
+    let (weight, mut state) = (Vec::from_iter(0..48u8), State::default());
+    state.tensor("weight".into(), (&weight).into(), &[12, 4], Layout::whole());
+    save(&comm, &settings, Ok(&state), "/old".as_ref()).unwrap();
+    let call = &mut Call::open(&comm.channel, &settings, "fuzzing").unwrap();
+    let stored = Stored::open(call, "/old".as_ref()).unwrap();
+    if reshard(call, &stored, "/new".as_ref(), &NewLayout::Mesh(mesh), &rules, false).is_ok() {
+        assert_eq!(read(&settings, "/new".as_ref()).unwrap().arrays.get(0).unwrap(), weight);
     }
 });

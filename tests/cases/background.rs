@@ -6,8 +6,8 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use shardkeep::{Buffer, Communicator, ErrorKind, Layout, Options, State};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::model::{Shards, assert_tree_is};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_store};
 use shardkeep_tests::{assert_says, on_ranks, random, rows, shared_error};
 

@@ -39,7 +39,7 @@ fn a_stream_skips_gaps_and_asks_again_only_outside_its_reply() {
     server.access().store().put(path, &content).unwrap();
     let proxy = Proxy::start(server.port, |_| Fate::Pass);
     let file = proxy.access().store().open(path).unwrap();
-    let (mut stream, mut bytes) = (file.stream().unwrap(), [0; 1000]);
+    let (mut stream, mut bytes) = (file.sequential().unwrap(), [0; 1000]);
     for (offset, end, requests) in [
         (8, 900_000, 1),
         (1008, 900_000, 1),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use shardkeep::{Communicator, ErrorKind, Options, Retention, Schedule, Step};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_demand, on_store, resumed};
 use shardkeep_tests::{assert_says, on_ranks, shared_error};
 

@@ -5,13 +5,13 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
-use shardkeep_comm::{Communicator, Listening};
+use shardkeep_comm::{Channel, Listening};
 use shardkeep_tests::process::{Finished, finish, mpirun};
 use shardkeep_tests::{assert_says, conformance, scratch};
 
 use crate::RANK;
 
-fn each<T: Send>(ranks: Vec<Communicator>, rank: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
+fn each<T: Send>(ranks: Vec<Channel>, rank: impl Fn(Channel) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = ranks.into_iter().map(|comm| scope.spawn(|| rank(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -25,7 +25,7 @@ fn listening(size: usize) -> (Vec<Listening>, Vec<SocketAddr>) {
     (ranks, addresses)
 }
 
-fn tcp(size: usize) -> Vec<Communicator> {
+fn tcp(size: usize) -> Vec<Channel> {
     let (ranks, addresses) = listening(size);
     ranks
         .into_iter()
@@ -43,7 +43,7 @@ fn passes_under_mpi(size: usize, case: &str, folder: &Path) -> Finished {
 #[test]
 fn solo_and_threads_conform() {
     for size in [1, 3, 35] {
-        each(Communicator::threads(size), |comm| conformance::all_healthy(&comm));
+        each(Channel::threads(size), |comm| conformance::all_healthy(&comm));
     }
 }
 
@@ -76,9 +76,9 @@ fn mpi_conforms() {
 
 #[test]
 fn every_rank_names_an_absent_rank_even_deep_in_the_tree() {
-    let silence: fn(Communicator) = |_comm| std::thread::sleep(Duration::from_secs(4));
+    let silence: fn(Channel) = |_comm| std::thread::sleep(Duration::from_secs(4));
     for (absence, words) in [(silence, "rank 34 was silent"), (drop, "rank 34 left")] {
-        for ranks in [Communicator::threads, tcp] {
+        for ranks in [Channel::threads, tcp] {
             let errors =
                 each(ranks(35), |comm| conformance::the_last_rank_is_absent(comm, absence));
             errors[..34].iter().for_each(|error| assert_says(error.as_ref().unwrap(), &[words]));
@@ -142,7 +142,7 @@ fn a_rank_that_fails_outside_our_calls_ends_the_job() {
 
 #[test]
 fn a_silent_rank_is_named_while_an_earlier_one_is_still_busy() {
-    let mut ends = shardkeep_comm::Communicator::threads(3);
+    let mut ends = shardkeep_comm::Channel::threads(3);
     let (_silent, busy, timeout) = (ends.pop(), ends.pop().unwrap(), Duration::from_secs(1));
     std::thread::scope(|scope| {
         let waits = scope.spawn(|| {

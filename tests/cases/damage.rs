@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use fastrand::Rng;
-use shardkeep::internal::{Checkpoint, Team, verify};
 use shardkeep::{Buffer, Communicator, Compression, DType, ErrorKind, Layout, Options, State};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_core::{Call, Checkpoint, Location, Settings, verify};
 use shardkeep_tests::model::Shards;
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_store};
 use shardkeep_tests::{assert_says, contents, on_ranks, random, scratch, shared_error};
 
@@ -32,9 +32,12 @@ fn a_thousand_flips_and_truncations_are_all_noticed() {
         let error = shardkeep::read(folder.path()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Corrupt, "turn {turn}");
         assert_says(error, &[name]);
-        let team = &mut Team::open(&comm, &options, "a check").unwrap();
+        let (comm, settings) =
+            (shardkeep_core::Communicator::from(&comm), Settings::from(options.clone()));
+        let call = &mut Call::open(&comm.channel, &settings, "a check").unwrap();
+        let location = Location::new(&settings, folder.path()).unwrap();
         let verdict =
-            Checkpoint::open(team, folder.path()).and_then(|checkpoint| verify(team, &checkpoint));
+            Checkpoint::open(call, &location).and_then(|checkpoint| verify(call, &checkpoint));
         assert_says(format!("{verdict:?}"), &[name]);
         fs::write(folder.path().join(name), whole).unwrap();
     }

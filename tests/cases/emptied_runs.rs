@@ -90,7 +90,7 @@ fn jobs_that_died_in_their_first_saves_leave_a_new_run() {
     for step in 1..=3 {
         let (mut checkpointer, ..) =
             resumed(&Options::new(), &comm, folder.path(), &Retention::new()).unwrap();
-        let failed = shardkeep::State::failed(shardkeep::Error::invalid("no state"));
+        let failed = unsavable();
         checkpointer.save(step, &failed).unwrap().wait().unwrap_err();
         shell(folder.path(), &format!("mkdir step-{step} step-1{step}"));
     }
@@ -103,7 +103,7 @@ fn a_job_that_dies_in_its_first_save_passes_on_that_the_run_has_committed() {
     train(folder.path(), &[0]).unwrap();
     let (mut checkpointer, ..) =
         resumed(&Options::new(), &comm, folder.path(), &Retention::new()).unwrap();
-    let failed = shardkeep::State::failed(shardkeep::Error::invalid("no state"));
+    let failed = unsavable();
     checkpointer.save(1, &failed).unwrap().wait().unwrap_err();
     shell(folder.path(), "rm -r step-*; test ! -e shardkeep-generation-1");
     assert_refused_until_started_over(folder.path());
@@ -166,4 +166,11 @@ fn a_run_in_a_bucket_whose_steps_have_expired_is_not_new() {
     assert_says(train(&[]).unwrap_err(), &["has committed step 2", ADVICE]);
     remove("shardkeep-generation-");
     assert_eq!([train(&[1]), train(&[])], [Ok((0, 0)), Ok((1, 1))]);
+}
+
+/// A state whose buffer is too short for its shape.
+fn unsavable() -> shardkeep::State<'static> {
+    let mut state = shardkeep::State::new();
+    state.tensor("weight", &[0f32], [2], shardkeep::Layout::whole());
+    state
 }

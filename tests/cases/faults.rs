@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use fastrand::Rng;
-use shardkeep::internal::{Team, prune};
 use shardkeep::{Communicator, ErrorKind, Result, Retention};
-use shardkeep_store::simulated::{Disk, Fate, Operation, SimulatedStore};
+use shardkeep_tests::below::prune;
+use shardkeep_tests::simulated::{Disk, Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_store, resumed};
 use shardkeep_tests::{assert_says, on_ranks, shared_error};
 
@@ -93,14 +93,7 @@ fn a_power_cut_at_any_moment_leaves_the_old_checkpoint_or_the_new() {
 fn a_power_cut_while_clearing_up_after_a_kill_loses_nothing() {
     let (rng, mut cuts) = (&mut Rng::with_seed(1), 0);
     let prune_command = |store: &SimulatedStore| {
-        let (comm, options) = (Communicator::solo(), on_store(store));
-        prune(
-            &mut Team::open(&comm, &options, "a prune").unwrap(),
-            Path::new(RUN),
-            &Retention::new().keep_last(1),
-            false,
-        )
-        .unwrap();
+        prune(&on_store(store), RUN, &Retention::new().keep_last(1)).unwrap();
     };
     let next_job = |store: &SimulatedStore| job(store, 1, (30, 3)).unwrap();
     for (name, earlier, save) in &SCENARIOS[1..] {

@@ -92,7 +92,9 @@ fn kill_and_restart(run: &Path, access: Option<&Access>) {
             access.map(|access| access.grant(&mut command));
             finish(command.arg("verify").arg(run)).expect(0);
         }
-        let list = |folder: &Path| options.store().list(folder).unwrap_or_default();
+        let list = |folder: &Path| {
+            shardkeep_tests::below::store_of(&options, folder).list(folder).unwrap_or_default()
+        };
         let mut names = list(run).into_iter().flat_map(|step| list(&run.join(step)));
         interrupted +=
             usize::from(names.any(|name| name.ends_with(".pending") || name.ends_with(".dropped")));

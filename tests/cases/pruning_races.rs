@@ -5,11 +5,11 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use shardkeep::internal::{Team, prune};
-use shardkeep::{Communicator, ErrorKind, Options, Result, Retention};
+use shardkeep::{ErrorKind, Options, Result, Retention};
 use shardkeep_store::Store;
-use shardkeep_store::simulated::{Disk, Fate, Operation, SimulatedStore};
+use shardkeep_tests::below::prune;
 use shardkeep_tests::process::finish;
+use shardkeep_tests::simulated::{Disk, Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{each, job_alone, on_store};
 use shardkeep_tests::{assert_says, scratch};
 
@@ -23,9 +23,7 @@ fn job(store: &SimulatedStore, saves: &[(u64, u64)]) -> Result<(u64, u64)> {
 }
 
 fn prune_to_one(store: &SimulatedStore) {
-    let (comm, options, keep) =
-        (Communicator::solo(), on_store(store), Retention::new().keep_last(1));
-    prune(&mut Team::open(&comm, &options, "a prune").unwrap(), RUN.as_ref(), &keep, false)
+    prune(&on_store(store), RUN, &Retention::new().keep_last(1))
         .unwrap_or_else(|error| panic!("{error}\n{store:#?}"));
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use shardkeep::{ErrorKind, Options, Retention, State};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_demand, on_store, resumed, save_steps, steps_in};
 use shardkeep_tests::{assert_says, contents, data_file, edit, on_ranks, scratch, shared_error};
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, UNIX_EPOCH};
 
 use shardkeep::{BestMode, Options, Retention, Step};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{on_store, resumed, save_steps, steps_in};
 use shardkeep_tests::{assert_says, contents, on_ranks, scratch};
 

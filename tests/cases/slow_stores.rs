@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shardkeep::internal::{Team, prune};
 use shardkeep::{Communicator, ErrorKind, Layout, Mesh, Options, Retention, State};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_store::{Medium, Store};
+use shardkeep_tests::below::prune;
 use shardkeep_tests::process::finish;
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_demand, on_store, resumed};
 use shardkeep_tests::{assert_says, everywhere, numbered, on_ranks, rows, scratch, shared_error};
 
@@ -72,16 +72,7 @@ fn requests(size: usize, tensors: usize) -> [usize; 4] {
             Ok(())
         })
     };
-    let prune = || {
-        on_ranks(1, |comm| {
-            prune(
-                &mut Team::open(comm, &options, "a prune")?,
-                RUN.as_ref(),
-                &Retention::new().keep_last(1),
-                false,
-            )
-        })
-    };
+    let prune = || on_ranks(1, |_| prune(&options, RUN, &Retention::new().keep_last(1)));
     save(1);
     let jobs: [&dyn Fn() -> usize; 4] =
         [&|| save(2).len(), &|| resume(size).len(), &|| resume(size / 2).len(), &|| prune().len()];

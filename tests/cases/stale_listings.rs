@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use shardkeep::internal::{Team, prune};
 use shardkeep::{Communicator, ErrorKind, Options, Retention};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::assert_says;
+use shardkeep_tests::below::{prune, store_of};
 use shardkeep_tests::cached_listings::Host;
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{each, job_alone, on_store, resumed};
 
 const RUN: &str = "/run";
@@ -20,8 +20,8 @@ fn train(options: &Options, keep: &Retention, steps: &[u64]) -> shardkeep::Resul
 }
 
 fn list_everything(host: &Options) {
-    for name in host.store().list(RUN.as_ref()).unwrap_or_default() {
-        host.store().list(&Path::new(RUN).join(name)).ok();
+    for name in store_of(host, RUN).list(RUN.as_ref()).unwrap_or_default() {
+        store_of(host, RUN).list(&Path::new(RUN).join(name)).ok();
     }
 }
 
@@ -70,9 +70,8 @@ fn a_resume_finds_the_newest_step_and_its_saves_come_after_that() {
 fn a_prune_from_a_stale_listing_keeps_the_newest_step_whole() {
     for can_expire in [true, false] {
         for_each_moment(&Retention::new(), can_expire, |store, host| {
-            let (comm, keep) = (Communicator::solo(), Retention::new().keep_last(1));
-            prune(&mut Team::open(&comm, host, "a prune").unwrap(), RUN.as_ref(), &keep, false)
-                .unwrap();
+            let keep = Retention::new().keep_last(1);
+            prune(host, RUN, &keep).unwrap();
             assert_eq!(train(&on_store(store), &keep, &[]), Ok(5));
             if can_expire {
                 assert_eq!(store.files().len(), 3, "{store:#?}");

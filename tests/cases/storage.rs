@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use shardkeep::{Communicator, Compression, ErrorKind, Options, State};
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::on_store;
 use shardkeep_tests::{assert_says, contents, on_ranks, scratch, shared_error};
 

@@ -3,10 +3,10 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use shardkeep_store::simulated::SimulatedStore;
 use shardkeep_store::{AlignedBuffer, LocalStore, Store};
 use shardkeep_tests::bucket::{Server, in_bucket};
 use shardkeep_tests::scratch;
+use shardkeep_tests::simulated::SimulatedStore;
 
 fn put(store: &dyn Store, path: &Path, bytes: &[u8]) {
     let file = store.create(path, bytes.len() as u64).unwrap();

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use shardkeep::{Communicator, Compression, ErrorKind, Options, Retention};
 use shardkeep_store::Store;
-use shardkeep_store::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::bucket::{Server, in_bucket};
+use shardkeep_tests::simulated::{Fate, Operation, SimulatedStore};
 use shardkeep_tests::trainee::{Trainee, on_store, resumed};
 use shardkeep_tests::{assert_says, on_ranks, shared_error};
 

@@ -377,3 +377,12 @@ def test_an_import_notes_the_order_of_strides_that_are_not_row_major():
         command("import", source, "ours", "--overwrite")
         command("reshard", "ours", "ours", "--overwrite", "--world-size", 2)
         assert attributes("ours", "dim_order") == expected
+
+
+def test_an_export_names_the_objects_that_it_writes_as_parts():
+    state = {"dense": torch.ones(2), "sparse": torch.eye(3).to_sparse()}
+    sk.save({"model": collections.OrderedDict(state)}, "ckpt")
+    assert (
+        "without their classes: sparse\n"
+        in command("export", "ckpt", "a.pt", "--only", "model").stderr
+    )

@@ -116,7 +116,7 @@ impl Access {
     }
 
     pub fn options(&self) -> Options {
-        Options::new().with_store(Arc::new(self.store()))
+        crate::below::options_on(Arc::new(self.store()))
     }
 
     /// Gives a program these variables, and none of the user's own keys.

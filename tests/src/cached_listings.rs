@@ -5,8 +5,8 @@ use std::io::Result;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use crate::simulated::SimulatedStore;
 use shardkeep::Options;
-use shardkeep_store::simulated::SimulatedStore;
 use shardkeep_store::{FileReader, FileWriter, Files, Medium, Store};
 
 /// A folder is listed once. After that, the host knows only of its own changes to it.
@@ -21,7 +21,7 @@ pub struct Host {
 impl Host {
     pub fn options(server: &SimulatedStore, can_expire: bool) -> Options {
         let host = Self { server: server.clone(), listings: Mutex::default(), can_expire };
-        Options::new().with_store(Arc::new(host))
+        crate::below::options_on(Arc::new(host))
     }
 
     fn learn(&self, path: &Path, exists: bool) {

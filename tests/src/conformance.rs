@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use shardkeep_comm::{Backoff, CommError, Communicator, Link};
+use shardkeep_comm::{Backoff, Channel, CommError, Link};
 
 const PATIENT: Duration = Duration::from_secs(60);
 const HASTY: Duration = Duration::from_millis(1500);
@@ -12,7 +12,7 @@ fn concatenate(link: &mut Link, mine: Vec<u8>) -> Result<Vec<u8>, CommError> {
 }
 
 /// The cases that leave the communicator usable.
-pub fn all_healthy(comm: &Communicator) {
+pub fn all_healthy(comm: &Channel) {
     collectives_reach_every_rank_in_order(comm);
     large_results_arrive_while_the_sender_is_away(comm);
     direct_messages_stay_in_their_round(comm);
@@ -20,7 +20,7 @@ pub fn all_healthy(comm: &Communicator) {
     a_working_rank_outlasts_the_timeout(comm);
 }
 
-fn collectives_reach_every_rank_in_order(comm: &Communicator) {
+fn collectives_reach_every_rank_in_order(comm: &Channel) {
     for round in 0..20 {
         let mut all =
             concatenate(&mut comm.lock(PATIENT).unwrap(), vec![comm.rank() as u8 + round]).unwrap();
@@ -29,21 +29,21 @@ fn collectives_reach_every_rank_in_order(comm: &Communicator) {
     }
 }
 
-fn large_results_arrive_while_the_sender_is_away(comm: &Communicator) {
+fn large_results_arrive_while_the_sender_is_away(comm: &Channel) {
     let mine = if comm.rank() == comm.size() - 1 { vec![7; 3 << 20] } else { Vec::new() };
     let mut link = comm.lock(PATIENT).unwrap();
     assert!(concatenate(&mut link, mine).unwrap() == vec![7; 3 << 20]);
     assert_eq!(link.unsent(), 0);
 }
 
-fn direct_messages_stay_in_their_round(comm: &Communicator) {
+fn direct_messages_stay_in_their_round(comm: &Channel) {
     let (rank, size, mut link) = (comm.rank(), comm.size(), comm.lock(PATIENT).unwrap());
     for (round, len) in [0, 1, 100_000, 5].into_iter().enumerate() {
         link.send((rank + 1) % size, vec![round as u8; len]).unwrap();
         let mut backoff = Backoff::default();
         let message = loop {
             backoff.pause(link.poll().unwrap());
-            if let Some(message) = link.take() {
+            if let Some(message) = link.take(|_| true) {
                 break message;
             }
         };
@@ -52,9 +52,9 @@ fn direct_messages_stay_in_their_round(comm: &Communicator) {
     }
 }
 
-fn forks_do_not_meet(comm: &Communicator) {
-    let fork = comm.lock(PATIENT).unwrap().fork("background");
-    let repeat = |comm: &Communicator, byte: u8| {
+fn forks_do_not_meet(comm: &Channel) {
+    let fork = Channel::on(comm.lock(PATIENT).unwrap().fork("background"));
+    let repeat = |comm: &Channel, byte: u8| {
         for _ in 0..20 {
             assert_eq!(
                 concatenate(&mut comm.lock(PATIENT).unwrap(), vec![byte]).unwrap(),
@@ -68,7 +68,7 @@ fn forks_do_not_meet(comm: &Communicator) {
     });
 }
 
-fn a_working_rank_outlasts_the_timeout(comm: &Communicator) {
+fn a_working_rank_outlasts_the_timeout(comm: &Channel) {
     concatenate(&mut comm.lock(PATIENT).unwrap(), Vec::new()).unwrap();
     let (mut link, started) = (comm.lock(HASTY).unwrap(), Instant::now());
     while comm.rank() == comm.size() - 1 && started.elapsed() < 2 * HASTY {
@@ -79,10 +79,7 @@ fn a_working_rank_outlasts_the_timeout(comm: &Communicator) {
 }
 
 /// The last rank does `absence` in place of a collective. Returns the other ranks' error.
-pub fn the_last_rank_is_absent(
-    comm: Communicator,
-    absence: impl FnOnce(Communicator),
-) -> Option<CommError> {
+pub fn the_last_rank_is_absent(comm: Channel, absence: impl FnOnce(Channel)) -> Option<CommError> {
     concatenate(&mut comm.lock(PATIENT).unwrap(), Vec::new()).unwrap();
     if comm.rank() == comm.size() - 1 {
         absence(comm);

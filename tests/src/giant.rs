@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use shardkeep::internal::{files_of, simulate_agreement};
-use shardkeep::{Buffer, Communicator, Layout, Mesh, Options, Region, State};
+use shardkeep::{Buffer, Communicator, Layout, Mesh, Region, State};
+use shardkeep_core::files_of;
 use shardkeep_format::{
     Catalog, Chunk, ChunkIndex, ChunkKey, Commit, DataFile, Encoding, Manifest,
 };
@@ -103,7 +103,7 @@ impl Job {
 
     /// The catalog, and the time that rank 0 computes for it.
     pub fn agree(&self) -> (Catalog, Duration) {
-        simulate_agreement(self.size, |rank| self.state(rank)).unwrap()
+        crate::agreement::simulate_agreement(self.size, |rank| self.state(rank).into()).unwrap()
     }
 
     fn boxes(&self, rank: usize) -> impl Iterator<Item = (&[String; 2], &[usize], Region)> {
@@ -170,7 +170,7 @@ impl Imaginary {
         for (path, shape, buffer, region) in &mut targets {
             state.tensor(path.clone(), buffer, *shape, Layout::boxes([region.clone()]));
         }
-        let options = Options::new().strict(false).with_store(self.clone());
+        let options = crate::below::options_on(self.clone()).strict(false);
         let report = options.load(&Communicator::solo(), &mut state, "imaginary").unwrap();
         assert!(targets.iter().all(|it| it.2.iter().all(|&element| element == 0.0)));
         let planning = report.phases.iter().filter(|it| ["open", "plan"].contains(&it.0));

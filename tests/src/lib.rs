@@ -1,5 +1,7 @@
 //! What the whole-system tests share: a naive model, random layouts, and ways to start processes.
 
+pub mod agreement;
+pub mod below;
 pub mod bucket;
 pub mod cached_listings;
 pub mod conformance;
@@ -9,6 +11,7 @@ pub mod process;
 pub mod proxy;
 pub mod random;
 pub mod scenarios;
+pub mod simulated;
 pub mod sshfs;
 pub mod trainee;
 

@@ -69,6 +69,7 @@ impl Clients {
         let refusal = refusal.unwrap_or_else(|| panic!("cannot mount sshfs: {log}"));
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         // Not with `eprintln`, whose output is hidden when a test passes.
+        #[expect(clippy::explicit_write, reason = "the test harness captures `eprintln!`")]
         writeln!(std::io::stderr(), "LEFT OUT: {test} needs FUSE mounts ({refusal})").unwrap();
         None
     }

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::simulated::SimulatedStore;
 use shardkeep::{
     Checkpointer, Communicator, Layout, Options, Result, Resumed, Retention, Schedule, State,
 };
-use shardkeep_store::simulated::SimulatedStore;
 
 use crate::{on_ranks, rows};
 
@@ -66,7 +66,7 @@ impl Trainee {
 }
 
 pub fn on_store(store: &SimulatedStore) -> Options {
-    Options::new().with_store(Arc::new(store.clone()))
+    crate::below::options_on(Arc::new(store.clone()))
 }
 
 /// Tests share a process, so they leave its signals alone.

@@ -1,12 +1,14 @@
-//! The command line.
+//! The commands, their flags and their help texts.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use shardkeep::{Compression, DType, Mesh};
+use shardkeep_core::Compression;
+use shardkeep_format::DType;
 use shardkeep_interop::Target;
+use shardkeep_layout::Mesh;
 
 use crate::examples;
 

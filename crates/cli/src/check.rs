@@ -1,10 +1,11 @@
-//! The commands that judge: verify and diff.
+//! The verify and diff commands.
 
 use std::path::Path;
 
 use serde_json::json;
-use shardkeep::internal::{self, Checkpoint, Team};
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{
+    Call, Checkpoint, Error, ErrorExt, ErrorKind, Location, Result, checkpoints_in,
+};
 use shardkeep_interop::{Difference, Stored};
 
 use crate::output::{Output, bytes, counted};
@@ -15,20 +16,19 @@ const ATTEMPTS: usize = 10;
 /// The damage that was found, and what was checked.
 type Verdict = (Vec<Error>, String);
 
-pub(crate) fn verify(team: &mut Team<'_>, path: &Path, as_json: bool) -> Result<Output> {
+pub(crate) fn verify(call: &mut Call<'_>, path: &Path, as_json: bool) -> Result<Output> {
     let (mut output, mut entries) = (Output::default(), Vec::new());
     // A job that keeps few checkpoints may prune all that were listed, and then has newer ones.
     for _ in 0..ATTEMPTS {
-        for found in Stored::all_in(team, path)? {
+        for found in Stored::all_in(call, path)? {
             let verdict = match path.starts_with(&found) {
-                true => Some(verify_stored(team, &found)?),
-                false => verify_step(team, &found)?,
+                true => Some(verify_stored(call, &found)?),
+                false => verify_step(call, &found)?,
             };
             let Some((problems, checked)) = verdict else {
-                output.notes.push(format!(
-                    "skipped {}, which a job has removed or replaced",
-                    found.display()
-                ));
+                let note =
+                    format!("skipped {}, which a job has removed or replaced", found.display());
+                output.notes.push(note);
                 continue;
             };
             let problems: Vec<_> = problems.iter().map(Error::to_string).collect();
@@ -40,8 +40,9 @@ pub(crate) fn verify(team: &mut Team<'_>, path: &Path, as_json: bool) -> Result<
             entries.push(json!({"path": found.to_string_lossy(), "ok": problems.is_empty(), "problems": problems}));
         }
         if !entries.is_empty() {
-            // A run whose steps are all whole may still have lost its last one.
-            let notes = Stored::open(team, path).map(|it| it.notes().to_vec());
+            // Even if every step is intact, the run may have lost its last one, which a note
+            // reports.
+            let notes = Stored::open(call, path).map(|it| it.notes().to_vec());
             output.notes.extend(notes.into_iter().flatten().filter(|_| output.status == 0));
             if as_json {
                 let all = json!({"ok": output.status == 0, "checkpoints": entries});
@@ -55,21 +56,21 @@ pub(crate) fn verify(team: &mut Team<'_>, path: &Path, as_json: bool) -> Result<
     Err(Error::new(ErrorKind::Superseded, message))
 }
 
-fn verify_stored(team: &mut Team<'_>, path: &Path) -> Result<Verdict> {
-    damage_as_verdict(Stored::open(team, path).and_then(|stored| match stored {
-        Stored::Checkpoint(checkpoint) => verify_checkpoint(team, &checkpoint),
-        Stored::Foreign(foreign) => foreign.check(team).map(|checked| match checked {
+fn verify_stored(call: &mut Call<'_>, path: &Path) -> Result<Verdict> {
+    damage_as_verdict(Stored::open(call, path).and_then(|stored| match stored {
+        Stored::Checkpoint(checkpoint) => verify_checkpoint(call, &checkpoint),
+        Stored::Foreign(foreign) => foreign.check(call).map(|checked| match checked {
             0 => (Vec::new(), "its structure only, since it has no checksums".into()),
             _ => (Vec::new(), format!("its structure, and the CRCs of {}", bytes(checked))),
         }),
     }))
 }
 
-/// `None` if the run's job removes the step meanwhile, or keeps replacing it.
-fn verify_step(team: &mut Team<'_>, path: &Path) -> Result<Option<Verdict>> {
-    let store = team.options.store().clone();
+/// Returns `None` if the run's job removes the step meanwhile, or keeps replacing it.
+fn verify_step(call: &mut Call<'_>, path: &Path) -> Result<Option<Verdict>> {
+    let location = Location::new(call.settings, path)?;
     for _ in 0..ATTEMPTS {
-        let checked = Checkpoint::open(team, path).and_then(|it| verify_checkpoint(team, &it));
+        let checked = Checkpoint::open(call, &location).and_then(|it| verify_checkpoint(call, &it));
         match checked.as_ref().map_err(Error::kind) {
             Ok((problems, _)) if problems.is_empty() => return checked.map(Some),
             Err(ErrorKind::Communication) => return checked.map(Some),
@@ -78,7 +79,8 @@ fn verify_step(team: &mut Team<'_>, path: &Path) -> Result<Option<Verdict>> {
             _ => {}
         }
         // File systems differ in how they fail a read of a file that has been removed.
-        return match team.on_first(|| internal::checkpoints_in(&*store, path).map(drop)) {
+        let find = || checkpoints_in(&*location.store, path).map(drop);
+        return match call.ranks.on_rank_zero(find) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             _ => damage_as_verdict(checked).map(Some),
         };
@@ -86,10 +88,10 @@ fn verify_step(team: &mut Team<'_>, path: &Path) -> Result<Option<Verdict>> {
     Ok(None)
 }
 
-fn verify_checkpoint(team: &mut Team<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
+fn verify_checkpoint(call: &mut Call<'_>, checkpoint: &Checkpoint) -> Result<Verdict> {
     let files = counted(checkpoint.manifest.files.len(), "data file");
     let checked = format!("{} in {files}", bytes(checkpoint.manifest.stored_bytes()));
-    Ok((internal::verify(team, checkpoint)?, checked))
+    Ok((shardkeep_core::verify(call, checkpoint)?, checked))
 }
 
 fn damage_as_verdict(outcome: Result<Verdict>) -> Result<Verdict> {
@@ -100,43 +102,27 @@ fn damage_as_verdict(outcome: Result<Verdict>) -> Result<Verdict> {
 }
 
 pub(crate) fn diff(
-    team: &mut Team<'_>,
+    call: &mut Call<'_>,
     [a, b]: [&Path; 2],
     only: &[String],
     as_json: bool,
 ) -> Result<Output> {
-    let (a, b) = (Stored::open_checked(team, a)?, Stored::open_checked(team, b)?);
-    let (differences, compared) = shardkeep_interop::diff(team, [a.source(), b.source()], only)?;
-    let paths = [&a, &b].map(|stored| stored.source().path().to_string_lossy());
+    let (a, b) = (Stored::open_checked(call, a)?, Stored::open_checked(call, b)?);
+    let (differences, compared) = shardkeep_interop::diff(call, [a.source(), b.source()], only)?;
+    let [path_a, path_b] = [&a, &b].map(|stored| stored.source().path().to_string_lossy());
+    let (identical, names) = (differences.is_empty(), counted(compared, "name"));
     let text = if as_json {
         let entries: Vec<_> = differences.iter().map(to_json).collect();
-        let identical = differences.is_empty();
-        format!(
-            "{:#}",
-            json!({"identical": identical, "a": paths[0], "b": paths[1], "compared": compared, "differences": entries})
-        )
-    } else if differences.is_empty() {
-        format!(
-            "identical: {} and {} agree bit for bit in {}",
-            paths[0],
-            paths[1],
-            counted(compared, "name")
-        )
+        let all = json!({"identical": identical, "a": path_a, "b": path_b, "compared": compared, "differences": entries});
+        format!("{all:#}")
+    } else if identical {
+        format!("identical: {path_a} and {path_b} agree bit for bit in {names}")
     } else {
         let lines: String = differences.iter().map(to_text).collect();
         let count = differences.chunk_by(|a, b| a.path == b.path).count();
-        format!(
-            "A: {}\nB: {}\n{lines}different: {count} of {}",
-            paths[0],
-            paths[1],
-            counted(compared, "name")
-        )
+        format!("A: {path_a}\nB: {path_b}\n{lines}different: {count} of {names}")
     };
-    Ok(Output {
-        text,
-        notes: [a.notes(), b.notes()].concat(),
-        status: u8::from(!differences.is_empty()),
-    })
+    Ok(Output { text, notes: [a.notes(), b.notes()].concat(), status: u8::from(!identical) })
 }
 
 fn to_json(Difference { path, what, statistics }: &Difference) -> serde_json::Value {

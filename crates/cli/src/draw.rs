@@ -3,24 +3,19 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use shardkeep::Region;
-use shardkeep_layout::{Tiling, describe_ranks};
+use shardkeep_layout::{Region, Tiling, describe_ranks};
 
 const MOST_ROWS: usize = 16;
 const MOST_COLUMNS: usize = 8;
 
-/// A grid over the first two dimensions that are cut, or else over the first ones.
+/// Draws a grid over two dimensions, preferring the first ones that are split.
 pub(crate) fn draw(shape: &[usize], tiling: &Tiling) -> String {
     if shape.is_empty() || shape.contains(&0) {
         return String::new();
     }
     let bands = |dim: usize| {
-        let edges: BTreeSet<_> = tiling
-            .parts()
-            .iter()
-            .map(|part| part.region.offset()[dim])
-            .chain([shape[dim]])
-            .collect();
+        let starts = tiling.parts().iter().map(|part| part.region.offset()[dim]);
+        let edges: BTreeSet<_> = starts.chain([shape[dim]]).collect();
         Vec::from_iter(edges).windows(2).map(|pair| pair[0]..pair[1]).collect::<Vec<_>>()
     };
     let mut dims: Vec<_> = (0..shape.len()).map(|dim| (dim, bands(dim))).collect();
@@ -41,13 +36,12 @@ pub(crate) fn draw(shape: &[usize], tiling: &Tiling) -> String {
             tiling.overlaps(&region).flat_map(|(part, _)| part.holders.clone()).collect();
         describe_ranks(&Vec::from_iter(ranks))
     };
-    let columns: Vec<_> = match &across {
-        Some((dim, bands)) => bands.iter().map(|band| Some((*dim, band))).collect(),
-        None => vec![None],
+    let (corner, columns): (_, Vec<_>) = match &across {
+        Some((dim, bands)) => {
+            (format!("dim {down} \\ {dim}"), bands.iter().map(|band| Some((*dim, band))).collect())
+        }
+        None => (format!("dim {down}"), vec![None]),
     };
-    let corner = across
-        .as_ref()
-        .map_or(format!("dim {down}"), |(across, _)| format!("dim {down} \\ {across}"));
     let heading =
         columns.iter().map(|column| column.map_or(String::new(), |(_, band)| format!("{band:?}")));
     let mut lines = vec![(corner, heading.collect::<Vec<_>>())];
@@ -57,23 +51,18 @@ pub(crate) fn draw(shape: &[usize], tiling: &Tiling) -> String {
     framed(&lines)
 }
 
-/// Joins neighbours until there are at most `most`.
+/// Merges neighbouring ranges until there are at most `most`.
 fn joined(bands: &[Range<usize>], most: usize) -> Vec<Range<usize>> {
-    bands
-        .chunks(bands.len().div_ceil(most))
-        .map(|group| group[0].start..group[group.len() - 1].end)
-        .collect()
+    let groups = bands.chunks(bands.len().div_ceil(most));
+    groups.map(|group| group[0].start..group[group.len() - 1].end).collect()
 }
 
 /// Each line is a label and its cells. The first is the heading, which has no frame.
 fn framed(lines: &[(String, Vec<String>)]) -> String {
     let margin = lines.iter().map(|line| line.0.len()).max().unwrap_or(0);
     let width = lines.iter().flat_map(|line| &line.1).map(String::len).max().unwrap_or(0);
-    let rule = format!(
-        "{:margin$} +{}\n",
-        "",
-        format!("{:-<1$}+", "", width + 2).repeat(lines[0].1.len())
-    );
+    let dashes = "-".repeat(width + 2) + "+";
+    let rule = format!("{:margin$} +{}\n", "", dashes.repeat(lines[0].1.len()));
     let line = |(at, (label, cells)): (usize, &(String, Vec<String>))| {
         let bar = if at == 0 { ' ' } else { '|' };
         let cells: String = cells.iter().map(|cell| format!(" {cell:width$} {bar}")).collect();

@@ -1,8 +1,7 @@
 //! The inspect command. It reads only a manifest or a header.
 
 use serde_json::{Value as Json, json};
-use shardkeep::internal::{Team, some_of};
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{Call, Error, ErrorExt, ErrorKind, Result, some_of};
 use shardkeep_format::{Array, Catalog, Content, DataFile, Leaf, PerRank, VERSION, printable};
 use shardkeep_interop::Stored;
 use shardkeep_layout::describe_ranks;
@@ -24,8 +23,8 @@ struct View<'a> {
     arguments: &'a Inspect,
 }
 
-pub(crate) fn inspect(team: &mut Team<'_>, arguments: &Inspect) -> Result<Output> {
-    let stored = Stored::open(team, &arguments.path)?;
+pub(crate) fn inspect(call: &mut Call<'_>, arguments: &Inspect) -> Result<Output> {
+    let stored = Stored::open(call, &arguments.path)?;
     let view = View::new(&stored, arguments)?;
     let text = match (arguments.json, arguments.rank, &arguments.tensor) {
         (true, ..) => format!("{:#}", view.json()?),
@@ -43,27 +42,16 @@ impl<'a> View<'a> {
             |leaf: &&Leaf| arguments.tensor.as_ref().is_none_or(|name| leaf.path.name() == *name);
         let leaves: Vec<_> = catalog.leaves.iter().filter(is_named).collect();
         if let Some(name) = arguments.tensor.as_ref().filter(|_| leaves.is_empty()) {
-            let similar = some_of(
-                catalog
-                    .leaves
-                    .iter()
-                    .map(|leaf| &leaf.path)
-                    .filter(|path| path.name().contains(name)),
-                ", ",
-            );
+            let paths = catalog.leaves.iter().map(|leaf| &leaf.path);
+            let similar = some_of(paths.filter(|path| path.name().contains(name)), ", ");
+            let hint = (!similar.is_empty()).then(|| format!("it has {similar}"));
             let error = Error::new(ErrorKind::NotFound, format!("{path} has no tensor {name:?}"));
-            return Err(if similar.is_empty() {
-                error
-            } else {
-                error.and(format!("it has {similar}"))
-            });
+            return Err(hint.into_iter().fold(error, Error::and));
         }
         let ranks = match arguments.rank {
             Some(rank) if rank >= catalog.world_size => {
-                return Err(Error::invalid(format!(
-                    "{path} has {}, so no rank {rank}",
-                    counted(catalog.world_size, "rank")
-                )));
+                let ranks = counted(catalog.world_size, "rank");
+                return Err(Error::invalid(format!("{path} has {ranks}, so no rank {rank}")));
             }
             Some(rank) => vec![rank],
             None => (0..catalog.world_size).collect(),
@@ -92,7 +80,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// Each with the ranks that have a copy.
+    /// The per-rank leaves, each with the ranks that have a copy.
     fn per_rank(&self) -> impl Iterator<Item = (&Leaf, &PerRank, Vec<usize>)> {
         self.leaves.iter().filter_map(|&leaf| {
             let Content::PerRank(saved) = &leaf.content else { return None };
@@ -102,12 +90,8 @@ impl<'a> View<'a> {
 
     fn held_bytes(&self, rank: usize) -> u64 {
         let held = |(_, array): (_, &Array)| {
-            array
-                .distribution
-                .held(&array.shape, rank)
-                .iter()
-                .map(|it| it.region.len() * array.dtype.size())
-                .sum::<usize>()
+            let shards = array.distribution.held(&array.shape, rank);
+            shards.iter().map(|it| it.region.len() * array.dtype.size()).sum::<usize>()
         };
         self.tensors().map(held).fold(0, usize::saturating_add) as u64
     }
@@ -121,20 +105,13 @@ impl<'a> View<'a> {
     }
 
     fn position(&self, rank: usize) -> Vec<(&str, usize)> {
-        self.catalog
-            .mesh
-            .axes()
-            .map(|axis| axis.0)
-            .zip(self.catalog.mesh.coordinates(rank).unwrap_or_default())
-            .collect()
+        let mesh = &self.catalog.mesh;
+        mesh.axes().map(|axis| axis.0).zip(mesh.coordinates(rank).unwrap_or_default()).collect()
     }
 
     fn position_text(&self, rank: usize) -> String {
-        self.position(rank)
-            .iter()
-            .map(|(axis, at)| format!("{} {at}", printable(axis)))
-            .collect::<Vec<_>>()
-            .join(", ")
+        let describe = |(axis, at)| format!("{} {at}", printable(axis));
+        Vec::from_iter(self.position(rank).into_iter().map(describe)).join(", ")
     }
 
     fn json(&self) -> Result<Json> {
@@ -182,21 +159,16 @@ impl<'a> View<'a> {
 
     fn overview(&self) -> String {
         let Catalog { world_size, mesh, step, .. } = self.catalog;
-        let mut text = format!(
-            "{}\n  format  {}",
-            self.stored.source().path().display(),
-            self.stored.format()
-        );
+        let path = self.stored.source().path().display();
+        let mut text = format!("{path}\n  format  {}", self.stored.format());
         let is_ours = matches!(self.stored, Stored::Checkpoint(_));
         if is_ours {
             text += &format!(", version {VERSION}\n  ranks   {world_size} ({mesh})");
         }
         text.extend(step.map(|step| format!("\n  step    {step}")));
         let (raw, stored) = (bytes(self.catalog.raw_bytes()), bytes(self.stored.stored_bytes()));
-        text += &format!(
-            "\n  size    {raw} in {}, stored in {stored}\n",
-            counted(self.tensors().count(), "tensor")
-        );
+        let tensors = counted(self.tensors().count(), "tensor");
+        text += &format!("\n  size    {raw} in {tensors}, stored in {stored}\n");
         let tensor = |(leaf, array): (&Leaf, &Array)| {
             let layout = if is_ours { array.distribution.to_string() } else { "whole".into() };
             [leaf.path.to_string(), array.dtype.to_string(), format!("{:?}", array.shape), layout]
@@ -204,34 +176,23 @@ impl<'a> View<'a> {
         text += &table(["TENSOR", "DTYPE", "SHAPE", "LAYOUT"], self.tensors().map(tensor));
         text += &self.other_leaves();
         let rank = |&rank: &usize| {
-            let sizes = [self.held_bytes(rank), self.stored_by(rank)].map(bytes);
-            [
-                rank.to_string(),
-                self.position_text(rank),
-                sizes[0].clone(),
-                sizes[1].clone(),
-                self.file_names(rank).join(" "),
-            ]
+            let [holds, stores] = [self.held_bytes(rank), self.stored_by(rank)].map(bytes);
+            let files = self.file_names(rank).join(" ");
+            [rank.to_string(), self.position_text(rank), holds, stores, files]
         };
         let listed = if is_ours { MOST_LISTED } else { 0 };
-        text += &table(
-            ["RANK", "POSITION", "HOLDS", "STORES", "FILES"],
-            self.ranks.iter().take(listed).map(rank),
-        );
-        text.extend(
-            (*world_size > MOST_LISTED)
-                .then(|| format!("and {} more; see --rank or --json", world_size - MOST_LISTED)),
-        );
+        let rows = self.ranks.iter().take(listed).map(rank);
+        text += &table(["RANK", "POSITION", "HOLDS", "STORES", "FILES"], rows);
+        if *world_size > MOST_LISTED {
+            text += &format!("and {} more; see --rank or --json", world_size - MOST_LISTED);
+        }
         text
     }
 
     fn other_leaves(&self) -> String {
         let per_rank = self.per_rank().map(|(leaf, saved, ranks)| {
-            [
-                leaf.path.to_string(),
-                kind(saved).into(),
-                format!("{} of {}", describe_ranks(&ranks), saved.world_size),
-            ]
+            let from = format!("{} of {}", describe_ranks(&ranks), saved.world_size);
+            [leaf.path.to_string(), kind(saved).into(), from]
         });
         table(["VALUE", ""], self.values().map(|(leaf, text)| [leaf.path.to_string(), text]))
             + &table(["PER-RANK", "KIND", "FROM"], per_rank)
@@ -240,21 +201,14 @@ impl<'a> View<'a> {
     fn rank(&self, rank: usize) -> String {
         let boxes = self.tensors().flat_map(|(leaf, array)| {
             array.distribution.held(&array.shape, rank).into_iter().map(|held| {
-                [
-                    leaf.path.to_string(),
-                    format!("{:?}", array.shape),
-                    held.region.to_string(),
-                    held.copies.to_string(),
-                ]
+                let shape = format!("{:?}", array.shape);
+                [leaf.path.to_string(), shape, held.region.to_string(), held.copies.to_string()]
             })
         });
-        format!(
-            "rank {rank} ({}) holds {} and stores {}\n{}",
-            self.position_text(rank),
-            bytes(self.held_bytes(rank)),
-            bytes(self.stored_by(rank)),
-            table(["TENSOR", "SHAPE", "HELD", "COPIES"], boxes)
-        )
+        let [holds, stores] = [self.held_bytes(rank), self.stored_by(rank)].map(bytes);
+        let position = self.position_text(rank);
+        let table = table(["TENSOR", "SHAPE", "HELD", "COPIES"], boxes);
+        format!("rank {rank} ({position}) holds {holds} and stores {stores}\n{table}")
     }
 
     fn drawings(&self) -> Result<String> {
@@ -264,11 +218,8 @@ impl<'a> View<'a> {
             let holders = tiling.parts().first().filter(|_| shape.is_empty());
             let scalar = holders
                 .map_or(String::new(), |part| format!(", on {}", describe_ranks(&part.holders)));
-            Ok(format!(
-                "{}: {dtype} {shape:?}; {distribution}{scalar}\n{}",
-                leaf.path,
-                draw(shape, &tiling)
-            ))
+            let grid = draw(shape, &tiling);
+            Ok(format!("{}: {dtype} {shape:?}; {distribution}{scalar}\n{grid}", leaf.path))
         };
         Ok(self.tensors().map(drawing).collect::<Result<String>>()?
             + self.other_leaves().trim_start())

@@ -20,8 +20,7 @@ use std::io::{ErrorKind::BrokenPipe, Write};
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use shardkeep::internal::{Team, expand_home};
-use shardkeep::{Communicator, Error, ErrorKind, Options, Result};
+use shardkeep_core::{Call, Communicator, Error, ErrorExt, ErrorKind, GivenPath, Result, Settings};
 
 use arguments::{Arguments, Command};
 use output::Output;
@@ -51,8 +50,10 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Err(_) => FAILURE,
     };
     signals::end_if_caught();
-    // The launcher ends the job at the first failing exit, so no rank leaves until rank 0 has printed.
-    Team::open(&comm, &Options::new().timeout(arguments.timeout), "an exit").ok();
+    // The launcher ends the job at the first failing exit, so no rank leaves until rank 0 has
+    // printed.
+    let settings = Settings { timeout: arguments.timeout, ..Settings::default() };
+    Call::open(&comm.channel, &settings, "an exit").ok();
     status
 }
 
@@ -60,7 +61,7 @@ fn connect(alone: bool) -> Result<Communicator> {
     match shardkeep_comm::launched_size().filter(|&size| size > 1 && !alone) {
         None => Ok(Communicator::solo()),
         #[cfg(feature = "mpi")]
-        Some(_) => Communicator::mpi(),
+        Some(_) => Ok(Communicator::new(shardkeep_comm::Channel::mpi()?)),
         #[cfg(not(feature = "mpi"))]
         Some(size) => Err(Error::invalid(format!(
             "this build has no MPI, so the {size} ranks that were launched cannot share the work; \
@@ -71,24 +72,26 @@ fn connect(alone: bool) -> Result<Communicator> {
 
 fn execute(comm: &Communicator, arguments: &mut Arguments) -> Result<Output> {
     let progress = Progress::new(comm);
-    let mut options =
-        progress.watch(Options::new().memory(arguments.memory as usize).timeout(arguments.timeout));
+    let (memory, timeout) = (arguments.memory as usize, arguments.timeout);
+    let mut settings = Settings { memory, timeout, ..Settings::default() };
     if let Command::Import(rewrite) | Command::Reshard(rewrite) = &arguments.command {
-        options = options.compression(rewrite.compression.into()).verify(rewrite.verify);
+        settings.compression = rewrite.compression.into();
+        settings.verify = Some(rewrite.verify);
     }
-    let team = &mut Team::open(comm, &options, &format!("{:?}", arguments.command))?;
-    // A shell leaves `~` alone in quotes, in a variable and after `--rules=`.
+    let call = &mut Call::open(&comm.channel, &settings, &format!("{:?}", arguments.command))?;
+    call.recorder.on_progress = Some(progress.callback());
+    // A shell does not expand `~` in quotes, in a variable or after `--rules=`, so it is done here.
     for path in arguments.command.paths() {
-        *path = expand_home(team, path)?;
+        *path = GivenPath::new(path).locate(call)?.path;
     }
     match &arguments.command {
-        Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(team, rewrite),
-        Command::Export(export) => convert::export(team, export),
-        Command::Inspect(inspect) => inspect::inspect(team, inspect),
-        Command::Ls { run, json } => runs::ls(team, run, *json),
-        Command::Prune(prune) => runs::prune(team, prune),
-        Command::Verify { path, json } => check::verify(team, path, *json),
-        Command::Diff { a, b, only, json } => check::diff(team, [a, b], only, *json),
+        Command::Import(rewrite) | Command::Reshard(rewrite) => convert::rewrite(call, rewrite),
+        Command::Export(export) => convert::export(call, export),
+        Command::Inspect(inspect) => inspect::inspect(call, inspect),
+        Command::Ls { run, json } => runs::ls(call, run, *json),
+        Command::Prune(prune) => runs::prune(call, prune),
+        Command::Verify { path, json } => check::verify(call, path, *json),
+        Command::Diff { a, b, only, json } => check::diff(call, [a, b], only, *json),
         Command::Completions { shell } => Ok(completions(*shell)),
     }
 }

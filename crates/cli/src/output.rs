@@ -1,4 +1,4 @@
-//! What a command has to say, and the forms that it says it in.
+//! A command's output, and the formatting of sizes, counts and tables.
 
 /// A command's result.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Aligned columns under a heading, after a blank line. Nothing if there are no rows.
+/// Aligns columns under a heading, after a blank line. The result is empty if there are no rows.
 pub(crate) fn table<const N: usize>(
     heading: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
-use shardkeep::internal::{self, Pruned, Team};
-use shardkeep::{Result, Retention, Saved};
+use shardkeep_core::{Call, Location, Pruned, Pruner, Result, Retention, Saved};
 
 use crate::arguments::Prune;
 use crate::output::{Output, bytes, counted, table};
 
-pub(crate) fn ls(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Output> {
-    let checkpoints = if team.rank() == 0 { team.options.ls(run) } else { Ok(Vec::new()) };
-    let checkpoints = team.vote(checkpoints)?;
+pub(crate) fn ls(call: &mut Call<'_>, run: &Path, as_json: bool) -> Result<Output> {
+    let checkpoints =
+        if call.rank() == 0 { shardkeep_core::ls(call.settings, run) } else { Ok(Vec::new()) };
+    let checkpoints = call.ranks.vote(checkpoints)?;
     let entry = |saved: &Saved| {
         json!({
             "step": saved.step,
@@ -27,54 +27,49 @@ pub(crate) fn ls(team: &mut Team<'_>, run: &Path, as_json: bool) -> Result<Outpu
         })
     };
     let row = |saved: &Saved| {
-        let marks = [
-            saved.is_newest.then_some("newest"),
-            saved.is_best.then_some("best"),
-            saved.problem.as_deref(),
-        ];
+        let marks = [saved.is_newest.then_some("newest"), saved.is_best.then_some("best")];
+        let marks = marks.into_iter().flatten().chain(saved.problem.as_deref());
         let cells = [
             Some(saved.step.to_string()),
             saved.time.and_then(timestamp),
             saved.world_size.map(|size| size.to_string()),
             saved.stored_bytes.map(bytes),
             saved.metric.map(|metric| format!("{:?}", metric as f32)),
-            Some(Vec::from_iter(marks.into_iter().flatten()).join(", ")),
+            Some(Vec::from_iter(marks).join(", ")),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     };
-    let text = match (as_json, checkpoints.is_empty()) {
-        (true, _) => {
-            format!("{:#}", json!({"checkpoints": Vec::from_iter(checkpoints.iter().map(entry))}))
-        }
-        (false, true) => format!("{} has no checkpoints", run.display()),
-        (false, false) => {
-            table(["STEP", "COMMITTED", "RANKS", "SIZE", "METRIC", ""], checkpoints.iter().map(row))
-                .trim_start()
-                .to_owned()
-        }
+    let text = if as_json {
+        format!("{:#}", json!({"checkpoints": Vec::from_iter(checkpoints.iter().map(entry))}))
+    } else if checkpoints.is_empty() {
+        format!("{} has no checkpoints", run.display())
+    } else {
+        let heading = ["STEP", "COMMITTED", "RANKS", "SIZE", "METRIC", ""];
+        table(heading, checkpoints.iter().map(row)).trim_start().to_owned()
     };
     Ok(Output { text, ..Output::default() })
 }
 
-/// RFC 3339, which ends with the year 9999.
+/// Formats `time` as RFC 3339. Returns `None` after the year 9999, which that cannot express.
 fn timestamp(time: SystemTime) -> Option<String> {
     (time < UNIX_EPOCH + Duration::from_secs(253_402_300_800))
         .then(|| humantime::format_rfc3339_seconds(time).to_string())
 }
 
-pub(crate) fn prune(team: &mut Team<'_>, arguments: &Prune) -> Result<Output> {
+pub(crate) fn prune(call: &mut Call<'_>, arguments: &Prune) -> Result<Output> {
+    let Prune { keep_last, keep_seconds, keep_every, keep_best, .. } = *arguments;
     let mut retention = Retention::new();
-    retention =
-        arguments.keep_last.iter().fold(retention, |it, &count| it.keep_last(count as usize));
-    retention = arguments.keep_seconds.into_iter().fold(retention, Retention::keep_younger_than);
-    retention = arguments.keep_every.into_iter().fold(retention, Retention::keep_every);
-    retention =
-        arguments.keep_best.iter().fold(retention, |it, &count| it.keep_best(count as usize));
-    let pruned = match team.rank() {
-        0 => internal::prune(team, &arguments.run, &retention, arguments.dry_run),
+    retention = keep_last.iter().fold(retention, |it, &count| it.keep_last(count as usize));
+    retention = keep_seconds.into_iter().fold(retention, Retention::keep_younger_than);
+    retention = keep_every.into_iter().fold(retention, Retention::keep_every);
+    retention = keep_best.iter().fold(retention, |it, &count| it.keep_best(count as usize));
+    let run = &Location::new(call.settings, &arguments.run)?;
+    let pruner = Pruner { settings: call.settings, run, retention: &retention };
+    let pruned = match call.rank() {
+        0 => pruner.prune(&mut call.workers(), arguments.dry_run),
         _ => Ok(Pruned::default()),
     };
-    let Pruned { removed, cleaned, kept } = team.vote(pruned)?;
+    let Pruned { removed, cleaned, kept } = call.ranks.vote(pruned)?;
     let [remove, keep] =
         if arguments.dry_run { ["would remove", "would keep"] } else { ["removed", "kept"] };
     let lines = |what: &str, paths: &[PathBuf]| {

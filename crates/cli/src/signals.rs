@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-/// For clearing up, which a store that hangs must not prolong.
+/// How long the cleanup may take, so that a store that hangs cannot keep the process alive.
 const GRACE: Duration = Duration::from_secs(10);
 
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -23,7 +23,7 @@ pub(crate) fn is_caught() -> bool {
     CAUGHT.load(SeqCst) != 0
 }
 
-/// From now on, a signal makes the running call fail.
+/// Installs the signal handlers. From then on, a signal makes the running call fail.
 pub(crate) fn listen() {
     let watch = || {
         while !is_caught() {

@@ -1,4 +1,5 @@
-//! Scripts depend on every line of `flags.txt`, so a release may add lines and never change one.
+//! Checks the flags against `flags.txt`. Scripts depend on every line of that file, so a release
+//! may add lines but never change one.
 
 use clap::{Arg, Command, CommandFactory};
 

@@ -4,7 +4,7 @@ use parking_lot::RwLock;
 
 static HOOK: RwLock<fn() -> bool> = RwLock::new(|| false);
 
-/// Sets what every wait asks, on its own thread, to learn whether to give up. It is asked often.
+/// Sets the callback that says whether to give up. Every waiting thread calls it often.
 pub fn set_interrupt(hook: fn() -> bool) {
     *HOOK.write() = hook;
 }

@@ -2,7 +2,7 @@
 //!
 //! Ranks form a tree under rank 0, and a rank in a collective waits only for its neighbours. It
 //! sends them heartbeats meanwhile, so the first deadline to pass is next to the rank at fault, and
-//! the news of it floods the tree.
+//! the failure is then passed on through the whole tree.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -11,17 +11,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::hub::{Hub, Kind, Message};
-use crate::{CommError, Communicator, Result, is_interrupted};
+use crate::error::{CommError, Result};
+use crate::interrupt::is_interrupted;
+use crate::multiplexer::{Kind, Message, Multiplexer};
 
 const FAN_OUT: usize = 32;
 
-/// One channel among all ranks.
+/// The collectives, messages and deadlines of one channel, as one rank sees them.
 pub struct Link {
     rank: usize,
     size: usize,
-    hub: Arc<Mutex<Hub>>,
-    channel: u64,
+    multiplexer: Arc<Mutex<Multiplexer>>,
+    /// Identifies the channel to the multiplexer.
+    id: u64,
     /// The number of collectives finished.
     round: u64,
     timeout: Duration,
@@ -31,35 +33,33 @@ pub struct Link {
     last_heard: HashMap<usize, Instant>,
     /// The first round that each departed rank will miss.
     departed: HashMap<usize, u64>,
-    last_beat: Instant,
-    /// No deadline runs from before this.
+    last_heartbeat: Instant,
+    /// Deadlines are counted from this time at the earliest.
     renewed: Instant,
-    receipt: Arc<()>,
+    in_flight: Arc<()>,
     broken: Option<CommError>,
 }
 
 impl Link {
-    /// Room to leave after a large message's bytes, so that sending need not move them.
-    pub const SPARE_BYTES: usize = Hub::TRAILER_BYTES;
+    /// The spare capacity that a large message needs so that sending does not reallocate it.
+    pub const SPARE_BYTES: usize = Multiplexer::TRAILER_BYTES;
 
-    pub(crate) fn new(rank: usize, size: usize, hub: Arc<Mutex<Hub>>, channel: u64) -> Self {
-        let (parts, direct, last_heard, departed, receipt) = Default::default();
-        let (round, timeout, last_beat, broken) = (0, Duration::MAX, Instant::now(), None);
+    pub(crate) fn new(rank: usize, size: usize, shared: Arc<Mutex<Multiplexer>>, id: u64) -> Self {
         Self {
             rank,
             size,
-            hub,
-            channel,
-            round,
-            timeout,
-            parts,
-            direct,
-            last_heard,
-            departed,
-            last_beat,
-            renewed: last_beat,
-            receipt,
-            broken,
+            multiplexer: shared,
+            id,
+            round: 0,
+            timeout: Duration::MAX,
+            parts: HashMap::new(),
+            direct: VecDeque::new(),
+            last_heard: HashMap::new(),
+            departed: HashMap::new(),
+            last_heartbeat: Instant::now(),
+            renewed: Instant::now(),
+            in_flight: Arc::new(()),
+            broken: None,
         }
     }
 
@@ -71,7 +71,7 @@ impl Link {
     }
 
     pub(crate) fn allows_threads(&self) -> bool {
-        self.hub.lock().transport.allows_threads()
+        self.multiplexer.lock().transport.allows_threads()
     }
 
     /// This rank.
@@ -86,10 +86,9 @@ impl Link {
 
     /// Another channel among the same ranks. All must fork between the same two collectives, and
     /// give each fork made there its own `label`.
-    pub fn fork(&self, label: &str) -> Communicator {
-        let channel =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one((self.channel, self.round, label));
-        Communicator::on(Self::new(self.rank, self.size, self.hub.clone(), channel))
+    pub fn fork(&self, label: &str) -> Self {
+        let id = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.id, self.round, label));
+        Self::new(self.rank, self.size, self.multiplexer.clone(), id)
     }
 
     /// The one collective. Every rank gets what rank 0 makes of all ranks' parts.
@@ -111,13 +110,12 @@ impl Link {
         for child in self.children() {
             self.post(child, Kind::Down, result.clone())?;
         }
-        // The caller may not poll again for hours, and a large message needs its sender's help.
+        // The caller may not poll again for hours, and a large message only moves while we poll.
         let (since, mut backoff) = (Instant::now(), Backoff::default());
         while self.unsent() > 0 {
             if since.elapsed() > self.timeout {
-                return Err(
-                    self.abort(format!("a neighbour of rank {} stopped receiving", self.rank))
-                );
+                let reason = format!("a neighbour of rank {} stopped receiving", self.rank);
+                return Err(self.abort(reason));
             }
             let heard = self.poll()?;
             if self.unsent() > 0 {
@@ -134,15 +132,15 @@ impl Link {
         self.post(to, Kind::Direct, bytes)
     }
 
-    /// A message that [`Link::poll`] has brought in, and its sender.
-    pub fn take(&mut self) -> Option<(usize, Vec<u8>)> {
-        let at = self.direct.iter().position(|message| message.round == self.round)?;
+    /// A message that [`Link::poll`] has brought in and that `is_wanted`, with its sender.
+    pub fn take(&mut self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<(usize, Vec<u8>)> {
+        let at = self.direct.iter().position(|it| it.round == self.round && is_wanted(&it.body))?;
         self.direct.remove(at).map(|message| (message.peer, message.body))
     }
 
-    /// The number of messages that are still on their way out.
+    /// The number of messages that are still in flight.
     pub fn unsent(&self) -> usize {
-        Arc::strong_count(&self.receipt) - 1
+        Arc::strong_count(&self.in_flight) - 1
     }
 
     /// Advances transfers. Returns whether anything but heartbeats arrived.
@@ -152,7 +150,7 @@ impl Link {
         }
         let mut heard = false;
         while self.broken.is_none() {
-            let received = self.hub.lock().receive(self.channel);
+            let received = self.multiplexer.lock().receive(self.id);
             let Some(message) = received.map_err(|error| self.abort(error.0))? else {
                 return Ok(heard);
             };
@@ -173,10 +171,10 @@ impl Link {
         self.broken.clone().map_or(Ok(heard), Err)
     }
 
-    /// Renews this rank's deadline with its neighbours. Call it often; it sends rarely.
+    /// Renews this rank's deadline with its neighbours. Call it often: it limits its own rate.
     pub fn heartbeat(&mut self) {
-        if self.last_beat.elapsed() >= (self.timeout / 8).min(Duration::from_secs(1)) {
-            self.last_beat = Instant::now();
+        if self.last_heartbeat.elapsed() >= (self.timeout / 8).min(Duration::from_secs(1)) {
+            self.last_heartbeat = Instant::now();
             self.tell_neighbours(Kind::Heartbeat, &[]);
         }
     }
@@ -189,23 +187,18 @@ impl Link {
     /// Fails if `peer`, awaited from `since`, has left or has been silent for too long.
     pub fn check(&mut self, peer: usize, since: Instant) -> Result<()> {
         let since = since.max(self.renewed);
-        let has_left = self.departed.get(&peer).is_some_and(|&round| round <= self.round);
-        if has_left {
-            return Err(self.abort(format!("rank {peer} left the job without making this call")));
-        }
-        let is_lost = self.hub.lock().has_lost(self.channel, peer);
-        if is_lost {
-            return Err(self.abort(format!("rank {peer} has died, or its connection broke")));
-        }
-        if self.last_heard.get(&peer).map_or(since, |&heard| heard.max(since)).elapsed()
-            > self.timeout
-        {
-            return Err(self.abort(format!(
-                "rank {peer} was silent for {:?}: it is dead or stuck, or did not make this call",
-                self.timeout
-            )));
-        }
-        Ok(())
+        let last_heard = self.last_heard.get(&peer).map_or(since, |&heard| heard.max(since));
+        let reason = if self.departed.get(&peer).is_some_and(|&round| round <= self.round) {
+            "left the job without making this call".to_owned()
+        } else if self.multiplexer.lock().has_lost(self.id, peer) {
+            "has died, or its connection broke".to_owned()
+        } else if last_heard.elapsed() > self.timeout {
+            let timeout = self.timeout;
+            format!("was silent for {timeout:?}: it is dead or stuck, or did not make this call")
+        } else {
+            return Ok(());
+        };
+        Err(self.abort(format!("rank {peer} {reason}")))
     }
 
     /// As `check`, for the ranks whose heartbeats this one hears.
@@ -217,7 +210,7 @@ impl Link {
     pub fn abort(&mut self, reason: String) -> CommError {
         if self.broken.is_none() {
             self.tell_neighbours(Kind::Abort, reason.as_bytes());
-            self.hub.lock().transport.abandon();
+            self.multiplexer.lock().transport.abandon();
         }
         self.broken.get_or_insert(CommError(reason)).clone()
     }
@@ -252,7 +245,7 @@ impl Link {
             }
             let busy = heard? | serve(self)?;
             self.check(peer, since)?;
-            // This child may only be waiting for something that a later, lost one holds.
+            // This child may be waiting for data from a later child that has died, so check those too.
             for later in self.children().filter(|&child| kind == Kind::Up && child > peer) {
                 if !self.parts.contains_key(&(later, kind, self.round)) {
                     self.check(later, since)?;
@@ -265,16 +258,16 @@ impl Link {
 
     fn post(&mut self, peer: usize, kind: Kind, body: Vec<u8>) -> Result<()> {
         let message = Message { peer, kind, round: self.round, body };
-        let sent = self.hub.lock().send(self.channel, message, Some(self.receipt.clone()));
+        let sent = self.multiplexer.lock().send(self.id, message, Some(self.in_flight.clone()));
         sent.map_err(|error| self.abort(error.0))
     }
 
-    /// A neighbour that cannot be told finds out by its own deadline.
+    /// Ignores failures to send, since such a neighbour finds out by its own deadline.
     fn tell_neighbours(&self, kind: Kind, body: &[u8]) {
-        let mut hub = self.hub.lock();
+        let mut multiplexer = self.multiplexer.lock();
         for peer in self.children().chain(self.parent()) {
             let message = Message { peer, kind, round: self.round, body: body.to_vec() };
-            hub.send(self.channel, message, None).ok();
+            multiplexer.send(self.id, message, None).ok();
         }
     }
 }
@@ -295,7 +288,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Call between polls.
+    /// Yields or sleeps between two polls, unless the last one found work.
     pub fn pause(&mut self, found_work: bool) {
         if found_work {
             self.idle_since = None;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crossbeam::queue::SegQueue;
 
-use crate::{Parcel, Result, Transport};
+use crate::error::Result;
+use crate::transport::{OutgoingMessage, Transport};
 
 /// Messages, each with its sender.
 type Inbox = SegQueue<(usize, Vec<u8>)>;
@@ -22,8 +23,8 @@ impl Threads {
 }
 
 impl Transport for Threads {
-    fn send(&mut self, to: usize, parcel: Parcel) -> Result<()> {
-        self.inboxes[to].push((self.rank, parcel.bytes));
+    fn send(&mut self, to: usize, message: OutgoingMessage) -> Result<()> {
+        self.inboxes[to].push((self.rank, message.bytes));
         Ok(())
     }
 

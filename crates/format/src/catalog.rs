@@ -1,6 +1,6 @@
 //! What a state consists of and which rank holds what, wherever the bytes are.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,9 +8,11 @@ use shardkeep_layout::{
     Dims, Distribution, MAX_RANKS, Mesh, Region, Rule, Spread, element_count, tile_shape,
 };
 
-use crate::{
-    DType, KeyPath, MAX_CHUNK_BYTES, MAX_VALUE_BYTES, Result, Value, check_tree, ensure, invalid,
-};
+use crate::codec::MAX_CHUNK_BYTES;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, invalid};
+use crate::path::{KeyPath, check_tree};
+use crate::value::{MAX_VALUE_BYTES, Value};
 
 /// A state tree without its tensors' bytes.
 #[derive(Debug, Clone, PartialEq)]
@@ -37,9 +39,9 @@ pub struct Catalog {
 pub struct Attribute {
     /// The place, which need not be a leaf and is empty for the root.
     pub path: KeyPath,
-    /// What the value tells.
+    /// The name of the attribute.
     pub name: String,
-    /// The fact.
+    /// Its value.
     pub value: Value,
     /// `None` if every rank gave this value.
     pub owners: Option<Owners>,
@@ -92,7 +94,7 @@ pub enum Framework {
 pub enum Reason {
     /// The ranks said that their copies are their own.
     Declared,
-    /// The ranks took it for a replica, and the copies turned out to differ.
+    /// The leaf was assumed to be replicated, and the copies turned out to differ.
     Diverged,
     /// A module's buffer whose copies differed. The lowest rank's may stand for all.
     Buffer,
@@ -176,17 +178,15 @@ impl Array {
 impl Stack {
     /// The box of the array that is the copy in `row`.
     pub fn row(&self, row: usize) -> Region {
-        Region::from_ranges(
-            std::iter::once(row..row + 1).chain(self.region.shape().iter().map(|&len| 0..len)),
-        )
+        let copy = self.region.shape().iter().map(|&len| 0..len);
+        Region::from_ranges(std::iter::once(row..row + 1).chain(copy))
     }
 }
 
 impl PerRank {
     /// The ranks that have a copy, ascending.
     pub fn ranks(&self) -> Vec<usize> {
-        let ranks: std::collections::BTreeSet<_> =
-            self.stacks.iter().flat_map(|it| &it.ranks).collect();
+        let ranks = BTreeSet::from_iter(self.stacks.iter().flat_map(|it| &it.ranks));
         ranks.into_iter().copied().collect()
     }
 
@@ -262,13 +262,9 @@ impl Catalog {
                 self.check_holders(&array.distribution)?;
             }
             let tile_bytes = element_count(&array.tile)? * array.dtype.size();
-            ensure!(
-                array.tile.len() == array.shape.len()
-                    && (1..=MAX_CHUNK_BYTES).contains(&tile_bytes),
-                "tile {:?} does not suit shape {:?}",
-                array.tile,
-                array.shape
-            );
+            let Array { tile, shape, .. } = array;
+            let suits = tile.len() == shape.len() && (1..=MAX_CHUNK_BYTES).contains(&tile_bytes);
+            ensure!(suits, "tile {tile:?} does not suit shape {shape:?}");
             ensure!(array.spread.is_valid(), "an array's spread is out of range");
         }
         let named = |leaf: &Leaf| {
@@ -313,10 +309,8 @@ impl Catalog {
                     element_count(&stack.shape)?;
                     stack.region.check_within(&stack.shape)?;
                     let expected = Some((&stack.ranks.len(), stack.region.shape()));
-                    ensure!(
-                        array.shape.split_first() == expected,
-                        "its copies have the wrong shape"
-                    );
+                    let found = array.shape.split_first();
+                    ensure!(found == expected, "its copies have the wrong shape");
                     if per_rank.is_value {
                         ensure!(stack.region.shape() == &stack.shape[..], "a value is split");
                         check_value(array.dtype, &stack.shape)?;

@@ -1,12 +1,16 @@
-//! The chunk codec: byte planes, of which those that gain go through zstd.
+//! The chunk codec: bytes are split into planes, and zstd compresses the planes that shrink.
 
 use smallvec::SmallVec;
 use twox_hash::XxHash3_64;
 use zstd::zstd_safe::{CCtx, CParameter, DCtx, ParamSwitch, Strategy};
 
+use crate::checksum::checksum;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
 use crate::planes::Planes;
-use crate::{DType, Result, checksum, ensure};
 
+/// The most raw bytes in one chunk.
+pub const MAX_CHUNK_BYTES: usize = 1 << 22;
 /// Smaller chunks would gain less than their frames and index entries cost.
 const MIN_COMPRESSED_BYTES: usize = 1024;
 /// A plane with more bits of entropy per byte gains too little for the time it takes.
@@ -77,7 +81,7 @@ impl Default for Encoder {
 }
 
 impl Encoder {
-    /// Compresses the raw bytes in `chunk` in place, where that gains. Returns the stored length.
+    /// Compresses `chunk` in place, if that makes it smaller. Returns the stored length.
     pub fn compress(&mut self, dtype: DType, chunk: &mut [u8]) -> (usize, Encoding) {
         let mut encoding = Encoding::raw(chunk);
         if chunk.len() < MIN_COMPRESSED_BYTES {
@@ -95,13 +99,12 @@ impl Encoder {
             let frame = (!is_float || entropy(plane) <= MAX_ENTROPY)
                 .then(|| context.compress2(&mut place[..plane.len() - 1], plane).ok())
                 .flatten();
-            match frame {
-                Some(len) => {
-                    encoding.frames_checksum = chain(encoding.frames_checksum, &place[..len])
-                }
-                None => place.copy_from_slice(plane),
-            }
             let len = frame.unwrap_or(plane.len());
+            if frame.is_some() {
+                encoding.frames_checksum = hash_frame(encoding.frames_checksum, &place[..len]);
+            } else {
+                place.copy_from_slice(plane);
+            }
             encoding.planes.push(len as u32);
             end += len;
         }
@@ -146,7 +149,7 @@ impl Decoder {
         let mut planes: SmallVec<[&[u8]; 8]> =
             lengths().filter_map(|len| rest.split_off(..len)).collect();
         let frames = planes.iter().filter(|plane| plane.len() < words);
-        let frames_checksum = frames.fold(0, |seed, frame| chain(seed, frame));
+        let frames_checksum = frames.fold(0, |seed, frame| hash_frame(seed, frame));
         ensure!(frames_checksum == encoding.frames_checksum, "checksum mismatch");
         let context = self.context.get_or_insert_with(DCtx::create);
         let places = grown(&mut self.planes, raw_len).chunks_exact_mut(words.max(1));
@@ -160,7 +163,7 @@ impl Decoder {
     }
 }
 
-fn chain(seed: u64, frame: &[u8]) -> u64 {
+fn hash_frame(seed: u64, frame: &[u8]) -> u64 {
     XxHash3_64::oneshot_with_seed(seed, frame)
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::proto;
+use crate::proto;
 
 macro_rules! dtypes {
     ($($variant:ident = $wire:ident, $name:literal, $size:literal;)+) => {

@@ -3,8 +3,13 @@
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{checksum_from_wire, proto};
-use crate::{DataFile, Encoding, MAX_CHUNK_BYTES, Result, checksum, ensure};
+use crate::checksum::{checksum, checksum_from_wire};
+use crate::codec::{Encoding, MAX_CHUNK_BYTES};
+use crate::error::{Result, ensure};
+use crate::proto;
+
+/// The largest chunk index of one file, in bytes.
+pub const MAX_INDEX_BYTES: usize = 1 << 28;
 
 /// Names a tile: its array, and the row-major position of its first element.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,6 +30,25 @@ pub struct Chunk {
     pub len: usize,
     /// How they are stored.
     pub encoding: Encoding,
+}
+
+/// A data file, as the manifest describes it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataFile {
+    /// A plain name in the checkpoint's folder.
+    pub name: String,
+    /// The rank whose chunks it holds.
+    pub rank: usize,
+    /// Its size in bytes.
+    pub size: u64,
+    /// The length of the index at its end.
+    pub index_len: usize,
+    /// The checksum of that index, which identifies the file.
+    pub index_checksum: u128,
+    /// The lowest key among its chunks.
+    pub first: ChunkKey,
+    /// The highest key among its chunks.
+    pub last: ChunkKey,
 }
 
 /// One file's chunks, by key.
@@ -79,10 +103,7 @@ impl ChunkIndex {
         }
         ensure!(offset + bytes.len() as u64 == file.size, "its chunks do not fill it");
         chunks.sort_unstable_by_key(|chunk| chunk.key);
-        ensure!(
-            chunks.windows(2).all(|pair| pair[0].key != pair[1].key),
-            "a chunk is listed twice"
-        );
+        ensure!(chunks.is_sorted_by(|a, b| a.key < b.key), "a chunk is listed twice");
         chunks.shrink_to_fit();
         Ok(Self(chunks))
     }

@@ -3,7 +3,7 @@
 use bytemuck::pod_read_unaligned as read;
 use half::{bf16, f16};
 
-use crate::DType;
+use crate::dtype::DType;
 
 /// The real and imaginary parts of one element. Integers beyond 2^53 are rounded.
 pub fn to_complex(dtype: DType, element: &[u8]) -> (f64, f64) {

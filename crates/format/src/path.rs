@@ -5,7 +5,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_PATH_KEYS, Result, ensure};
+use crate::error::{Result, ensure};
+
+/// The most keys in a leaf's path.
+pub const MAX_PATH_KEYS: usize = 128;
 
 /// One step into the state tree. `0` and `"0"` are different keys.
 ///

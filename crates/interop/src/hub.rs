@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Deserialize;
-use shardkeep::{Error, KeyPath, Result};
-use shardkeep_format::printable;
+use shardkeep_core::{Error, ErrorExt, Result};
+use shardkeep_format::{KeyPath, printable};
 use shardkeep_store::Store;
 
-use crate::foreign::{Builder, read_text};
+use crate::files::{read_at, read_text};
+use crate::foreign::Builder;
 use crate::{safetensors, torch};
 
 #[derive(Deserialize)]
@@ -19,9 +20,7 @@ struct Index {
 /// Each tensor that an index names, with its file.
 pub(crate) fn read_index(store: &dyn Store, index: &Path) -> Result<BTreeMap<String, String>> {
     let parsed = serde_json::from_str::<Index>(&read_text(store, index)?);
-    parsed
-        .map(|it| it.weight_map)
-        .map_err(|error| Error::damaged(index, printable(&error.to_string())))
+    Ok(parsed.map_err(|error| Error::damaged(index, printable(&error.to_string())))?.weight_map)
 }
 
 /// Whether a name is like `model-00001-of-00003.safetensors`.
@@ -31,7 +30,7 @@ pub(crate) fn is_one_of_several(name: &str) -> bool {
     count.is_some_and(|count| count > 1)
 }
 
-/// Returns the name of the format.
+/// Reads a file of weights, or an index and all of its files. Returns the name of the format.
 pub(crate) fn read(builder: &mut Builder, path: &Path) -> Result<&'static str> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if !name.ends_with(".json") {
@@ -58,8 +57,7 @@ pub(crate) fn read(builder: &mut Builder, path: &Path) -> Result<&'static str> {
 
 fn read_file(builder: &mut Builder, path: &Path) -> Result<&'static str> {
     let (file, whole) = builder.open(path)?;
-    let mut start = vec![0; file.size().min(9) as usize];
-    file.read_at(0, &mut start).map_err(|error| Error::io("read", path, error))?;
+    let start = read_at(&*file, path, 0, file.size().min(9))?;
     if start.get(8) == Some(&b'{') {
         return safetensors::read(builder, &*file, whole).map(|()| "safetensors");
     }

@@ -1,9 +1,8 @@
 //! How two tensors of one type and shape differ.
 
 use serde::{Deserialize, Serialize};
-use shardkeep::{DType, Region};
-use shardkeep_format::to_complex;
-use shardkeep_layout::unravel;
+use shardkeep_format::{DType, to_complex};
+use shardkeep_layout::{Region, unravel};
 
 const FIRST_INDICES: usize = 5;
 
@@ -26,9 +25,8 @@ impl Statistics {
     /// Compares the row-major bytes of one box of each tensor.
     pub(crate) fn of(dtype: DType, region: &Region, sides: [&[u8]; 2]) -> Self {
         let mut found = Self::default();
-        for (position, (a, b)) in
-            sides[0].chunks_exact(dtype.size()).zip(sides[1].chunks_exact(dtype.size())).enumerate()
-        {
+        let [a, b] = sides.map(|bytes| bytes.chunks_exact(dtype.size()));
+        for (position, (a, b)) in a.zip(b).enumerate() {
             let numbers = [to_complex(dtype, a), to_complex(dtype, b)];
             for (side, (real, imaginary)) in numbers.into_iter().enumerate() {
                 found.nan[side] += u64::from(real.is_nan() || imaginary.is_nan());
@@ -40,13 +38,8 @@ impl Statistics {
             found.differing += 1;
             if found.first_indices.len() < FIRST_INDICES {
                 let inner = unravel(position, region.shape());
-                found.first_indices.push(
-                    inner
-                        .iter()
-                        .zip(region.offset())
-                        .map(|(inner, offset)| inner + offset)
-                        .collect(),
-                );
+                let index = inner.iter().zip(region.offset()).map(|(inner, offset)| inner + offset);
+                found.first_indices.push(index.collect());
             }
             let difference = match (wide_integer(dtype, a), wide_integer(dtype, b), numbers) {
                 (Some(a), Some(b), _) => a.abs_diff(b) as f64,

@@ -1,9 +1,9 @@
-//! A nested state, on its way out of a pickle or into one.
+//! A nested state of tensors and values, as read from a pickle or to be written to one.
 
 use shardkeep_format::Value;
 use shardkeep_layout::Dims;
 
-/// Containers are always opened up here, so a `Value` is a scalar or has a tag.
+/// Lists, tuples and maps are always nodes of the tree, so a `Value` is a scalar or has a tag.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Tree<T> {
     Value(Value),
@@ -15,10 +15,10 @@ pub(crate) enum Tree<T> {
     StateDict(Vec<(Value, Self)>, Modules),
 }
 
-/// Each submodule's prefix, which is empty for the root, with what torch noted of it: its version.
+/// Each submodule's prefix, which is empty for the root, with its metadata, such as its version.
 pub(crate) type Modules = Vec<(String, Value)>;
 
-/// The name of the attribute that stores one of those.
+/// The name of the catalog attribute that stores one module's metadata.
 pub(crate) const MODULE: &str = "module";
 
 pub(crate) fn text(text: impl Into<String>) -> Value {
@@ -27,6 +27,15 @@ pub(crate) fn text(text: impl Into<String>) -> Value {
 
 pub(crate) fn number(number: impl Into<num_bigint::BigInt>) -> Value {
     Value::Int(number.into())
+}
+
+pub(crate) fn tagged(tag: &str, plain: Value) -> Value {
+    Value::Tagged(tag.into(), plain.into())
+}
+
+/// A map's key as it appears in a dotted name.
+pub(crate) fn key_name(key: &Value) -> String {
+    as_text(key).map_or_else(|| key.to_string(), str::to_owned)
 }
 
 impl<T> From<Value> for Tree<T> {
@@ -60,17 +69,17 @@ impl<T> Tree<T> {
         }
     }
 
-    /// A sequence's items, and for anything else none.
+    /// A sequence's items. It is empty for anything else.
     pub(crate) fn items(&self) -> &[Self] {
         if let Self::List(items) | Self::Tuple(items) = self { items } else { &[] }
     }
 
-    /// A map's entries, and for anything else none.
+    /// A map's entries. It is empty for anything else.
     pub(crate) fn entries(&self) -> &[(Value, Self)] {
         if let Self::Map(entries) | Self::StateDict(entries, _) = self { entries } else { &[] }
     }
 
-    /// A state dict's `_metadata`, and for anything else none.
+    /// A state dict's `_metadata`. It is empty for anything else.
     pub(crate) fn modules(&self) -> &[(String, Value)] {
         if let Self::StateDict(_, modules) = self { modules } else { &[] }
     }
@@ -88,12 +97,10 @@ impl<T> Tree<T> {
         self.entries().iter().filter_map(|(key, it)| Some((as_text(key)?, it)))
     }
 
-    /// The item of that name, unless it is none.
+    /// The entry of that name. Python's `None` counts as a missing entry.
     pub(crate) fn get(&self, name: &str) -> Option<&Self> {
-        self.named()
-            .find(|it| it.0 == name)
-            .map(|it| it.1)
-            .filter(|it| !matches!(it, Self::Value(Value::None)))
+        let (_, item) = self.named().find(|it| it.0 == name)?;
+        (!matches!(item, Self::Value(Value::None))).then_some(item)
     }
 
     pub(crate) fn tensor(&self) -> Option<&T> {
@@ -118,7 +125,7 @@ pub(crate) fn as_text(value: &Value) -> Option<&str> {
     if let Value::Text(text) = value { Some(text) } else { None }
 }
 
-pub(crate) fn as_dims(value: &Value) -> Option<Dims> {
+fn as_dims(value: &Value) -> Option<Dims> {
     match value {
         Value::Tagged(_, inner) => as_dims(inner),
         Value::List(items) | Value::Tuple(items) => {

@@ -5,14 +5,17 @@ use std::fmt;
 
 use smallvec::smallvec;
 
-use crate::{Dims, Part, Region, Result, Rule, Tiling, ensure, row_major_strides, unravel};
+use crate::error::{Result, ensure};
+use crate::region::{Dims, Region, row_major_strides, unravel};
+use crate::rule::Rule;
+use crate::tiling::{Part, Tiling};
 
 /// Which ranks hold which boxes of a tensor.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Distribution {
-    /// By arithmetic, in a size that does not grow with the ranks.
+    /// Computed by a rule, whose size does not grow with the number of ranks.
     Rule(Rule),
-    /// Box by box. Holders ascend.
+    /// Listed box by box, with each box's holders in ascending order.
     Table(Vec<Part>),
 }
 

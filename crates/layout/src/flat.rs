@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
-use crate::rule::share;
-use crate::{Dims, FlatCut, Kind, Layout, Mesh, Result, Rule, element_count, ensure};
+use crate::error::{Result, ensure};
+use crate::layout::{Kind, Layout};
+use crate::mesh::Mesh;
+use crate::region::{Dims, element_count};
+use crate::rule::{FlatCut, Rule, share};
 
 /// Tensors flattened one after another into a buffer that is split evenly along a mesh axis.
 ///

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use crate::{Dims, Region, unravel};
+use crate::region::{Dims, Region, unravel};
 
 const TILE_BYTES: usize = 256 << 10;
 /// Longer rows are cut, so that a reader of some columns need not decode them all.

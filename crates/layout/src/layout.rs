@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::region::{dot, overlap};
-use crate::rule::share;
-use crate::{
-    Cut, Dims, FlatCut, LayoutError, Mesh, Piece, Placement, Region, Result, Rule, Shard,
-    element_count, ensure, row_major_strides, tiling,
-};
+use crate::error::{LayoutError, Result, ensure};
+use crate::mesh::Mesh;
+use crate::region::{Dims, Region, dot, element_count, overlap, row_major_strides};
+use crate::rule::{Cut, FlatCut, Placement, Rule, share};
+use crate::shard::{Piece, Shard};
+use crate::tiling::find_overlap;
 
 /// How a tensor is laid out over ranks.
 ///
@@ -30,7 +30,7 @@ pub struct Layout(pub(crate) Kind);
 /// The forms of a [`Layout`].
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind {
-    /// All of the tensor, with no claim about the other ranks' copies.
+    /// All of the tensor, with no promise about the other ranks' copies.
     Whole,
     /// This rank's own tensor.
     PerRank,
@@ -45,7 +45,7 @@ pub enum Kind {
     Placed(Dims, Vec<(Region, Dims)>),
     /// Row-major positions.
     FlatRange(Range<usize>),
-    /// A mistake made while building, kept until it can be reported.
+    /// An error from a builder method, which is reported when the layout is used.
     Invalid(LayoutError),
 }
 
@@ -234,7 +234,7 @@ fn placed(shape: &[usize], local: &[usize], boxes: &[(Region, Dims)]) -> Result<
         shard.pieces.push(Piece { region: region.clone(), origin, strides: strides.clone() });
         places.push(place);
     }
-    match tiling::find_overlap(local, &places) {
+    match find_overlap(local, &places) {
         Some(shared) => Err(LayoutError(format!("two boxes share {shared} of the local tensor"))),
         None => Ok(shard),
     }

@@ -9,6 +9,7 @@
 compile_error!("shardkeep supports 64-bit little-endian targets only");
 
 mod distribution;
+mod error;
 mod flat;
 mod grid;
 mod layout;
@@ -20,36 +21,12 @@ mod shard;
 mod tiling;
 
 pub use distribution::{Distribution, Held};
+pub use error::LayoutError;
 pub use flat::Flat;
 pub use grid::{Grid, Spread, slab_shape, tile_shape, window_shape};
 pub use layout::{Kind, Layout};
-pub use mesh::{Mesh, describe_ranks};
-pub use region::{Dims, Region, element_count, row_major_strides, unravel};
-pub use rule::{Cut, FlatCut, Placement, Rule};
+pub use mesh::{MAX_RANKS, Mesh, describe_ranks};
+pub use region::{Dims, MAX_DIMS, Region, element_count, row_major_strides, unravel};
+pub use rule::{Cut, FlatCut, MAX_PARTS, MAX_PIECES, Placement, Rule};
 pub use shard::{Piece, Shard};
 pub use tiling::{Part, Tiling};
-
-/// The most dimensions that a tensor may have.
-pub const MAX_DIMS: usize = 32;
-/// The most ranks that a mesh may have.
-pub const MAX_RANKS: usize = 1 << 20;
-/// The most separate boxes that a rule may give one rank.
-pub const MAX_PIECES: usize = 1 << 16;
-/// The most separate boxes that a rule may cut a tensor into, over all ranks.
-pub const MAX_PARTS: usize = 1 << 22;
-
-/// A layout that does not fit its tensor or its mesh.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct LayoutError(String);
-
-type Result<T> = std::result::Result<T, LayoutError>;
-
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err($crate::LayoutError(format!($($message)+)));
-        }
-    };
-}
-pub(crate) use ensure;

@@ -6,8 +6,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{LayoutError, Result, ensure};
 use crate::ranks::RankList;
-use crate::{Dims, LayoutError, MAX_DIMS, MAX_RANKS, Result, ensure, unravel};
+use crate::region::{Dims, MAX_DIMS, unravel};
+
+/// The most ranks that a mesh may have.
+pub const MAX_RANKS: usize = 1 << 20;
 
 /// Ranks arranged along named axes, such as `dp=2,tp=4`. The last axis varies fastest.
 ///
@@ -61,7 +65,7 @@ impl Mesh {
 
 #[doc(hidden)]
 impl Mesh {
-    /// The axis of a mesh that nobody named.
+    /// The name of the axis when the caller gives no mesh.
     pub const DEFAULT_AXIS: &str = "dp";
 
     /// One axis over `size` ranks.
@@ -86,7 +90,7 @@ impl Mesh {
         &self.shape
     }
 
-    /// Of a job's meshes, the first with the most axes among those over all ranks, or else a line.
+    /// Of a job's meshes, the first with the most axes among those over all ranks, or else one axis.
     pub fn main<'a>(meshes: impl DoubleEndedIterator<Item = &'a Self>, world_size: usize) -> Self {
         let whole = meshes.filter(|mesh| mesh.size() == world_size).rev();
         whole.max_by_key(|mesh| mesh.shape.len()).cloned().unwrap_or_else(|| Self::line(world_size))

@@ -1,4 +1,4 @@
-//! A mesh's list of ranks. Many tensors share one, so each question about it is answered once.
+//! A mesh's list of ranks. Many tensors share one, so its hash and its index are computed once.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 

@@ -6,11 +6,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{LayoutError, MAX_DIMS, Result, ensure};
+use crate::error::{LayoutError, Result, ensure};
 
 /// A shape, an offset or strides.
 pub type Dims = SmallVec<[usize; 4]>;
 
+/// The most dimensions that a tensor may have.
+pub const MAX_DIMS: usize = 32;
 /// Leaves room to multiply by any element size without overflow.
 const MAX_ELEMENTS: usize = 1 << 56;
 

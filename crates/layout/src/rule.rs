@@ -6,11 +6,15 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
-use crate::region::{dot, overlap};
-use crate::{
-    Dims, MAX_PARTS, MAX_PIECES, Mesh, Piece, Region, Result, Shard, element_count, ensure,
-    row_major_strides, unravel,
-};
+use crate::error::{Result, ensure};
+use crate::mesh::Mesh;
+use crate::region::{Dims, Region, dot, element_count, overlap, row_major_strides, unravel};
+use crate::shard::{Piece, Shard};
+
+/// The most separate boxes that a rule may give one rank.
+pub const MAX_PIECES: usize = 1 << 16;
+/// The most separate boxes that a rule may cut a tensor into, over all ranks.
+pub const MAX_PARTS: usize = 1 << 22;
 
 /// What one mesh axis does to a tensor. An axis with no placement replicates.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -74,7 +78,7 @@ pub struct Rule {
 /// The indices of one dimension that a rank holds: ascending ranges that do not touch.
 type Selection = Vec<Range<usize>>;
 
-/// Share `index` of `count` by torch's ceiling rule. Late shares may be short or empty.
+/// Share `index` of `count` by torch's ceiling rule. The last shares may be short or empty.
 pub(crate) fn share(range: Range<usize>, count: usize, index: usize) -> Range<usize> {
     let each = range.len().div_ceil(count);
     let bound = |index: usize| range.start + each.saturating_mul(index).min(range.len());
@@ -253,11 +257,8 @@ impl Rule {
         for &Cut { axis, ref placement } in &self.cuts {
             match *placement {
                 Placement::Split { dim } => {
-                    let mine = share(
-                        offset[dim]..offset[dim] + lens[dim],
-                        self.mesh.shape()[axis],
-                        coordinates[axis],
-                    );
+                    let held = offset[dim]..offset[dim] + lens[dim];
+                    let mine = share(held, self.mesh.shape()[axis], coordinates[axis]);
                     (offset[dim], lens[dim]) = (mine.start, mine.len());
                 }
                 Placement::Only { .. } => {}

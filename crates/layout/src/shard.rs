@@ -2,8 +2,8 @@
 
 use smallvec::smallvec;
 
-use crate::region::dot;
-use crate::{Dims, Region, Result, element_count, ensure, row_major_strides, unravel};
+use crate::error::{Result, ensure};
+use crate::region::{Dims, Region, dot, element_count, row_major_strides, unravel};
 
 /// A box and where its elements lie in a local buffer, counted in elements.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct Piece {
 
 /// What one rank holds of a tensor.
 ///
-/// No two pieces share an element of the local tensor: the engine writes them from several threads.
+/// No two pieces share an element of the local tensor: the core writes them from several threads.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Shard {
     global: Dims,
@@ -128,7 +128,7 @@ impl Shard {
             "shape {shape:?} with strides {strides:?} needs {span} elements, \
              but the buffer has {len}"
         );
-        // A stride that is never taken may be any number, so it must not reach a product.
+        // The stride of a dimension of length 1 may be any number, so multiplying it could overflow.
         let taken = |(&stride, &count): (&usize, &usize)| if count > 1 { stride } else { 0 };
         let strides: Dims = strides.iter().zip(shape).map(taken).collect();
         for piece in self.pieces.iter_mut().chain(&mut self.padding) {

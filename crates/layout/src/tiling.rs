@@ -1,6 +1,8 @@
 //! Boxes that cover a tensor exactly once: the check, and the search by region.
 
-use crate::{LayoutError, Region, Result, describe_ranks};
+use crate::error::{LayoutError, Result};
+use crate::mesh::describe_ranks;
+use crate::region::Region;
 
 /// A box and the ranks that hold a copy of it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -1,4 +1,4 @@
-//! Running the engine without the GIL, and carrying errors and Ctrl-C across in both directions.
+//! Running the core without the GIL, and carrying errors and Ctrl-C across in both directions.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{Error, ErrorExt, ErrorKind, Result};
 
 /// How often a call takes the GIL to run Python's signal handlers.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 
-struct Call {
+struct Running {
     checked: Instant,
     /// What a signal handler raised. It ends the call, and is raised in place of its result.
     interruption: Option<PyErr>,
@@ -22,17 +22,18 @@ struct Call {
 }
 
 thread_local! {
-    static CALL: RefCell<Option<Call>> = const { RefCell::new(None) };
+    static CALL: RefCell<Option<Running>> = const { RefCell::new(None) };
 }
 
-fn with_call<T>(change: impl FnOnce(&mut Call) -> T) -> Option<T> {
+fn with_call<T>(change: impl FnOnce(&mut Running) -> T) -> Option<T> {
     CALL.try_with(|call| call.borrow_mut().as_mut().map(change)).ok().flatten()
 }
 
 /// Only threads that are inside [`run`] are ever interrupted, so background saves go on.
 pub(crate) fn is_interrupted() -> bool {
-    let is_due =
-        |call: &mut Call| call.interruption.is_none() && call.checked.elapsed() > SIGNAL_INTERVAL;
+    let is_due = |call: &mut Running| {
+        call.interruption.is_none() && call.checked.elapsed() > SIGNAL_INTERVAL
+    };
     if with_call(is_due) == Some(true) {
         let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
         with_call(|call| (call.checked, call.interruption) = (Instant::now(), raised));
@@ -43,11 +44,12 @@ pub(crate) fn is_interrupted() -> bool {
 /// Does `work` with the GIL released.
 pub(crate) fn run<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outer =
-        CALL.replace(Some(Call { checked: Instant::now(), interruption: None, cause: None }));
+        CALL.replace(Some(Running { checked: Instant::now(), interruption: None, cause: None }));
     let result = py.detach(work);
-    let Call { interruption, cause, .. } = CALL.replace(outer).expect("the call was set");
+    let Running { interruption, cause, .. } = CALL.replace(outer).expect("the call was set");
+    crate::logging::flush(py)?;
     if let Some(interruption) = interruption {
-        // The engine's error says how far a load or a save had come.
+        // The core's error says how far a load or a save had come.
         if let Err(error) = result {
             interruption.add_note(py, format!("shardkeep: {error}"))?;
         }

@@ -1,28 +1,26 @@
-//! The engine's checkpointer, with its schedule and retention from keyword arguments.
+//! The core's checkpointer, with its schedule and retention from keyword arguments.
 
 use std::path::PathBuf;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat};
-use shardkeep::{BestMode, Error, ErrorKind, Result, Retention, Schedule, State, Step};
+use shardkeep_core::{
+    BestMode, Destination, Error, ErrorExt, ErrorKind, Metric, Result, Retention, Schedule, Step,
+};
 
 use crate::call;
 use crate::communicator::Communicator;
 use crate::leaves::Description;
-use crate::offers::adaptive;
+use crate::offers::Loader;
 use crate::open::Open;
 use crate::options::{Options, duration, fold};
 use crate::report::{Pending, Report};
 
 #[pyclass(frozen, module = "shardkeep._native")]
 pub(crate) struct Checkpointer {
-    inner: Open<shardkeep::Checkpointer>,
+    inner: Open<shardkeep_core::Checkpointer>,
     comm: Py<Communicator>,
-    /// The latest step that came with a metric. Reading one may wait for a GPU, so it is kept as
-    /// it was given until that step is saved.
-    last_metric: Mutex<Option<(u64, Py<PyAny>)>>,
 }
 
 fn apply(
@@ -49,31 +47,20 @@ fn apply(
     }))
 }
 
-/// The state and the metric of a save. A metric that is no number fails it on all ranks.
-fn contents<'a>(
-    from: &'a Description,
-    metric: Option<&Py<PyAny>>,
-    rank: usize,
-) -> (State<'a>, Option<f64>) {
-    let number = |it| call::callback(|py| py.get_type::<PyFloat>().call1((it,))?.extract());
-    match metric.map(number).transpose() {
-        Ok(metric) => (from.state(rank), metric),
-        Err(error) => (State::failed(error.about("the metric is not a number")), None),
-    }
+/// A metric that is no number fails its save on all ranks.
+fn metric(given: Py<PyAny>) -> Metric {
+    Box::new(move || {
+        let number = call::callback(|py| py.get_type::<PyFloat>().call1((&given,))?.extract());
+        number.map_err(|error| error.about("the metric is not a number"))
+    })
 }
 
 impl Checkpointer {
-    /// The metric that was given for `step`, now or before.
-    fn metric_of(&self, py: Python<'_>, step: u64, given: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
-        // Dropping an object may run Python code, so the earlier one outlives the lock.
-        let _earlier = given.map(|metric| self.last_metric.lock().replace((step, metric)));
-        self.last_metric.lock().as_ref().filter(|it| it.0 == step).map(|it| it.1.clone_ref(py))
-    }
-
     fn run<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&mut shardkeep::Checkpointer, &shardkeep::Communicator) -> Result<T> + Send,
+        work: impl FnOnce(&mut shardkeep_core::Checkpointer, &shardkeep_core::Communicator) -> Result<T>
+        + Send,
     ) -> PyResult<T> {
         if self.comm.get().is_broken() {
             let message = "the ranks lost each other in an earlier call; make a new checkpointer and resume, or use `save`";
@@ -100,9 +87,10 @@ impl Checkpointer {
         policy: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
         let (schedule, retention) = fold((Schedule::new(), Retention::new()), policy, apply)?;
-        let inner =
-            comm.get().run(py, |comm| options.0.checkpointer(comm, run, schedule, retention))?;
-        Ok(Self { inner: Open::new(inner), comm, last_metric: Mutex::default() })
+        let inner = comm.get().run(py, |comm| {
+            shardkeep_core::Checkpointer::new(comm, &options.0, &run, schedule, retention)
+        })?;
+        Ok(Self { inner: Open::new(inner), comm })
     }
 
     fn resume(
@@ -111,11 +99,9 @@ impl Checkpointer {
         loader: Py<PyAny>,
         step: Option<u64>,
     ) -> PyResult<(u64, Option<Report>)> {
-        let resumed = self.run(py, |inner, comm| match (step, &mut adaptive(loader, comm)) {
-            (Some(step), state) => inner.resume_at(step, state),
-            (None, state) => inner.resume(state),
+        let resumed = self.run(py, |inner, comm| {
+            inner.resume(step, Destination::Adapter(&Loader::new(loader, comm)))
         })?;
-        let _earlier = self.last_metric.lock().take();
         Ok((resumed.step, resumed.report.map(Report::from)))
     }
 
@@ -127,11 +113,10 @@ impl Checkpointer {
         metric: Option<Py<PyAny>>,
         epoch_end: bool,
     ) -> PyResult<(bool, Option<Pending>)> {
-        let (from, metric) = (Description::new(describe), self.metric_of(py, step, metric));
+        let (from, metric) = (Description::new(describe), metric.map(self::metric));
         let step = Step::new(step).epoch_end(epoch_end);
         self.run(py, |inner, comm| {
-            let stepped = inner
-                .step_with_late_metric(step, || contents(&from, metric.as_ref(), comm.rank()))?;
+            let stepped = inner.step(step, metric, || from.state(comm.rank()))?;
             Ok((stepped.stop, stepped.save.map(Pending::of).transpose()?))
         })
     }
@@ -143,10 +128,10 @@ impl Checkpointer {
         step: u64,
         metric: Option<Py<PyAny>>,
     ) -> PyResult<Pending> {
-        let (from, metric) = (Description::new(describe), self.metric_of(py, step, metric));
+        let (from, metric) = (Description::new(describe), metric.map(self::metric));
         self.run(py, |inner, comm| {
-            let (state, metric) = contents(&from, metric.as_ref(), comm.rank());
-            Pending::of(inner.save(Step::new(step).metric(metric), &state)?)
+            let state = from.state(comm.rank());
+            Pending::of(inner.save(Step::new(step), metric, state.as_ref())?)
         })
     }
 

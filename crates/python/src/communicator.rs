@@ -2,17 +2,17 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use shardkeep::internal::Team;
-use shardkeep::{Error, ErrorKind, Result};
 use shardkeep_comm::Token;
+use shardkeep_core::{
+    Call, Destination, Error, ErrorExt, ErrorKind, ExchangeSource, Result, State,
+};
 
 use crate::leaves::Description;
-use crate::offers::adaptive;
+use crate::offers::Loader;
 use crate::open::Open;
 use crate::options::Options;
 use crate::report::{Pending, Report};
@@ -47,8 +47,8 @@ impl Listening {
         let listening =
             self.0.lock().take().ok_or_else(|| call::invalid(py, "it has joined already"))?;
         call::run(py, || {
-            let comm = shardkeep::Communicator::on(listening.join(rank, addresses, token));
-            Team::open(&comm, &options.0, "a greeting")?;
+            let comm = shardkeep_core::Communicator::new(listening.join(rank, addresses, token));
+            Call::open(&comm.channel, &options.0, "a greeting")?;
             Ok(Communicator::new(comm))
         })
     }
@@ -56,13 +56,13 @@ impl Listening {
 
 #[pyclass(frozen, module = "shardkeep._native")]
 pub(crate) struct Communicator {
-    comm: Open<shardkeep::Communicator>,
+    comm: Open<shardkeep_core::Communicator>,
     rank: usize,
     is_broken: AtomicBool,
 }
 
 impl Communicator {
-    fn new(comm: shardkeep::Communicator) -> Self {
+    fn new(comm: shardkeep_core::Communicator) -> Self {
         Self { rank: comm.rank(), comm: Open::new(comm), is_broken: AtomicBool::new(false) }
     }
 
@@ -70,7 +70,7 @@ impl Communicator {
     pub(crate) fn run<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&shardkeep::Communicator) -> Result<T> + Send,
+        work: impl FnOnce(&shardkeep_core::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         let closed = || Error::new(ErrorKind::Communication, "the ranks' connection is closed");
         call::run(py, || {
@@ -85,7 +85,7 @@ impl Communicator {
 impl Communicator {
     #[staticmethod]
     fn solo() -> Self {
-        Self::new(shardkeep::Communicator::solo())
+        Self::new(shardkeep_core::Communicator::solo())
     }
 
     pub(crate) fn is_broken(&self) -> bool {
@@ -102,9 +102,14 @@ impl Communicator {
         describe: Py<PyAny>,
         path: PathBuf,
         options: &Options,
+        metadata: Vec<(String, String)>,
     ) -> PyResult<Report> {
         let from = Description::new(describe);
-        self.run(py, |comm| options.0.save(comm, &from.state(self.rank), path)).map(Report::from)
+        let saved = self.run(py, |comm| {
+            let state = from.state(self.rank).map(|state| State { metadata, ..state });
+            shardkeep_core::save(comm, &options.0, state.as_ref(), &path)
+        });
+        saved.map(Report::from)
     }
 
     fn async_save(
@@ -116,7 +121,8 @@ impl Communicator {
     ) -> PyResult<Pending> {
         let from = Description::new(describe);
         self.run(py, |comm| {
-            Pending::of(options.0.async_save(comm, &from.state(self.rank), path)?)
+            let state = from.state(self.rank);
+            Pending::of(shardkeep_core::async_save(comm, &options.0, state.as_ref(), &path)?)
         })
     }
 
@@ -127,11 +133,14 @@ impl Communicator {
         path: PathBuf,
         options: &Options,
     ) -> PyResult<Report> {
-        self.run(py, |comm| options.0.load(comm, &mut adaptive(loader, comm), path))
-            .map(Report::from)
+        let loaded = self.run(py, |comm| {
+            let loader = Loader::new(loader, comm);
+            shardkeep_core::load(comm, &options.0, Destination::Adapter(&loader), &path)
+        });
+        loaded.map(Report::from)
     }
 
-    /// To all ranks if there is no `root`. `place` makes the torch tensors, if the engine is not to.
+    /// To all ranks if there is no `root`. `place` makes the torch tensors, if the core is not to.
     fn gather(
         &self,
         py: Python<'_>,
@@ -141,12 +150,10 @@ impl Communicator {
         options: &Options,
     ) -> PyResult<Option<Py<PyAny>>> {
         let from = Description::new(describe);
-        let options = place.into_iter().fold(options.0.clone(), |options, place| {
-            options.with_placer(Arc::new(tree::Place(place)))
-        });
-        let whole = self.run(py, |comm| match (root, from.state(self.rank)) {
-            (Some(root), state) => options.gather(comm, &state, root),
-            (None, state) => options.all_gather(comm, &state).map(Some),
+        let whole = self.run(py, |comm| {
+            let placer = place.as_ref().map(|place| |catalog: &_| tree::place(place, catalog));
+            let (state, placer) = (from.state(self.rank), placer.as_ref().map(|it| it as _));
+            shardkeep_core::gather(comm, &options.0, state.as_ref(), root, placer)
         })?;
         whole.map(|whole| tree::to_python(py, whole)).transpose()
     }
@@ -162,10 +169,10 @@ impl Communicator {
     ) -> PyResult<Report> {
         let from = Description::new(describe);
         self.run(py, |comm| {
-            if let Some(root) = root {
-                Team::open(comm, &options.0, &format!("a scatter from rank {root}"))?;
-            }
-            options.0.redistribute(comm, &from.state(self.rank), &mut adaptive(loader, comm))
+            let (state, loader) = (from.state(self.rank), Loader::new(loader, comm));
+            let (from, into) =
+                (ExchangeSource::State(state.as_ref()), Destination::Adapter(&loader));
+            shardkeep_core::redistribute(comm, &options.0, from, into, root)
         })
         .map(Report::from)
     }

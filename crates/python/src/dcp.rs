@@ -3,26 +3,16 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardkeep::Communicator;
-use shardkeep::internal::{self, Team};
+use shardkeep_core::{GivenPath, Location, Settings};
 
 use crate::call;
 use crate::options::Options;
 
-/// The same options, with which a save stores `text` under `key` in its manifest.
-#[pyfunction]
-pub(crate) fn with_metadata(options: &Options, key: String, text: String) -> Options {
-    Options(options.0.clone().with_metadata(key, text))
-}
-
 /// Whether a folder holds a checkpoint, ours or DCP's.
 #[pyfunction]
 pub(crate) fn holds_checkpoint(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
-    call::run(py, || {
-        let (comm, options) = (Communicator::solo(), shardkeep::Options::new());
-        let path = internal::expand_home(&mut Team::open(&comm, &options, "a look")?, &path)?;
-        internal::holds_checkpoint(&**options.store(), &path)
-    })
+    let location = || GivenPath::new(&path).locate_alone(&Settings::default());
+    call::run(py, || shardkeep_core::holds_checkpoint(&location()?))
 }
 
 /// Gives a committed checkpoint the `.metadata` that DCP's users look for. It may return a note.
@@ -32,5 +22,5 @@ pub(crate) fn write_dcp_marker(
     path: PathBuf,
     options: &Options,
 ) -> PyResult<Option<String>> {
-    call::run(py, || internal::write_dcp_marker(&**options.0.store(), &path))
+    call::run(py, || shardkeep_core::write_dcp_marker(&Location::new(&options.0, &path)?))
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use shardkeep::{Flat, Mesh, Region};
+use shardkeep_layout::{Flat, Mesh, Region};
 
 use crate::call::invalid;
 
@@ -18,12 +18,12 @@ type Dims = Vec<usize>;
 /// alone holds. A layout is checked when it is used, so a bad one is the same error on all ranks.
 #[pyclass(frozen, module = "shardkeep")]
 pub(crate) struct Layout {
-    pub(crate) inner: shardkeep::Layout,
+    pub(crate) inner: shardkeep_layout::Layout,
     hash: OnceLock<u64>,
 }
 
-impl From<shardkeep::Layout> for Layout {
-    fn from(inner: shardkeep::Layout) -> Self {
+impl From<shardkeep_layout::Layout> for Layout {
+    fn from(inner: shardkeep_layout::Layout) -> Self {
         Self { inner, hash: OnceLock::new() }
     }
 }
@@ -40,13 +40,13 @@ impl Layout {
     #[staticmethod]
     #[pyo3(signature = (mesh, *, ranks=None))]
     fn on(mesh: &Bound<'_, PyDict>, ranks: Option<Dims>) -> PyResult<Self> {
-        Ok(shardkeep::Layout::on(&self::mesh(mesh, ranks)?).into())
+        Ok(shardkeep_layout::Layout::on(&self::mesh(mesh, ranks)?).into())
     }
 
     /// This rank has these `(offset, shape)` boxes, one after another in its buffer.
     #[staticmethod]
     fn boxes(boxes: Vec<(Dims, Dims)>) -> Self {
-        shardkeep::Layout::boxes(
+        shardkeep_layout::Layout::boxes(
             boxes.into_iter().map(|(offset, shape)| Region::new(offset, shape)),
         )
         .into()
@@ -57,13 +57,13 @@ impl Layout {
     #[staticmethod]
     fn placed_boxes(local_shape: Dims, boxes: Vec<(Dims, Dims, Dims)>) -> Self {
         let boxes = boxes.into_iter().map(|(offset, shape, at)| (Region::new(offset, shape), at));
-        shardkeep::Layout::placed_boxes(local_shape, boxes).into()
+        shardkeep_layout::Layout::placed_boxes(local_shape, boxes).into()
     }
 
     /// This rank has the row-major positions from `start` up to `stop`.
     #[staticmethod]
     fn flat_range(start: usize, stop: usize) -> Self {
-        shardkeep::Layout::flat_range(start..stop).into()
+        shardkeep_layout::Layout::flat_range(start..stop).into()
     }
 
     /// Splits `dim` along `axis` by torch's ceiling rule: 5 rows on 4 ranks are 2, 2, 1 and 0.
@@ -108,12 +108,12 @@ impl Layout {
 
     #[staticmethod]
     fn _whole() -> Self {
-        shardkeep::Layout::whole().into()
+        shardkeep_layout::Layout::whole().into()
     }
 
     #[staticmethod]
     fn _per_rank() -> Self {
-        shardkeep::Layout::per_rank().into()
+        shardkeep_layout::Layout::per_rank().into()
     }
 
     /// The layout of each tensor of a flat buffer, in a rank's whole share of it.

@@ -7,9 +7,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
-use shardkeep::internal::{Marks, RankCopy, Scope};
-use shardkeep::{Buffer, DType, Error, Result, State};
-use shardkeep_format::{Framework, Reason};
+use shardkeep_core::{
+    Buffer, Communicator, Destination, Entry, Error, ErrorExt, ExchangeSource, Hints, RankCopy,
+    Result, Scope, Settings, State, TensorEntry, ValueAccess, on_gpu, raw_buffer,
+};
+use shardkeep_format::{DType, Framework, Reason, Value};
 use shardkeep_layout::{Dims, Kind};
 
 use crate::call;
@@ -67,7 +69,7 @@ struct Attribute(PyBackedStr, Py<Slot>);
 /// its memory stays whatever is done to the tensor itself.
 type Owner = Arc<Mutex<Vec<Py<PyAny>>>>;
 
-/// A function of the package that lists a state's leaves, to be called at most once.
+/// A function of the package that returns a state's leaves and notes, to be called at most once.
 pub(crate) struct Description {
     describe: Py<PyAny>,
     owner: Owner,
@@ -78,13 +80,13 @@ impl Description {
         Self { describe, owner: Owner::default() }
     }
 
-    /// Call it inside [`call::run`]. A failure is in the state, so that all ranks learn of it.
-    pub(crate) fn state(&self, rank: usize) -> State<'_> {
-        let state = call::callback(|py| {
+    /// Call it inside [`call::run`], and pass a failure to the core, so that all ranks learn of it.
+    pub(crate) fn state(&self, rank: usize) -> Result<State<'_>> {
+        call::callback(|py| {
+            let (leaves, notes) = self.describe.bind(py).call0()?.extract()?;
             // SAFETY: the state borrows the owner.
-            unsafe { state(&self.describe.bind(py).call0()?, Some(&self.owner), rank) }
-        });
-        state.unwrap_or_else(State::failed)
+            Ok(State { notes, ..unsafe { state(&leaves, Some(&self.owner), rank) }? })
+        })
     }
 }
 
@@ -96,7 +98,7 @@ pub(crate) unsafe fn state<'a>(
     owner: Option<&'a Owner>,
     rank: usize,
 ) -> PyResult<State<'a>> {
-    let (py, mut state, mut streams) = (leaves.py(), State::new(), Streams::default());
+    let (py, mut state, mut streams) = (leaves.py(), State::default(), Streams::default());
     for leaf in leaves.try_iter()? {
         let (Path(path), content, copy): (_, Bound<'_, PyAny>, Option<(_, _, bool)>) =
             leaf?.extract()?;
@@ -106,28 +108,20 @@ pub(crate) unsafe fn state<'a>(
         });
         if content.is_exact_instance_of::<PyTuple>() {
             let Attribute(name, value) = content.extract()?;
-            state.attribute(path, name.to_string(), value.get().0.clone());
+            state.attributes.push((path, name.to_string(), value.get().0.clone()));
             continue;
         }
         if content.is_instance_of::<PyTuple>() {
             let ValueLeaf { slot, is_per_rank, is_generator, is_empty, mesh } =
                 content.extract()?;
             let scope = match (is_generator, is_per_rank) {
-                (true, _) => Scope::Generator,
+                (true, _) => Scope::Generator(Box::new(seed_value)),
                 (_, true) => Scope::PerRank,
                 _ => Scope::Shared,
             };
-            state.slot(
-                path,
-                slot.get().0.clone(),
-                scope,
-                Marks {
-                    is_empty,
-                    copy,
-                    mesh: mesh.and_then(|it| it.get().inner.mesh().cloned()),
-                    ..Marks::default()
-                },
-            );
+            let mesh = mesh.and_then(|it| it.get().inner.mesh().cloned());
+            let entry = Entry::Value(ValueAccess::Slot(slot.get().0.clone()), scope);
+            state.entries.push((path, entry, Hints { is_empty, copy, mesh, ..Hints::default() }));
             continue;
         }
         let TensorLeaf { memory, shape, layout, further, is_buffer, is_deferred, tie } =
@@ -136,7 +130,7 @@ pub(crate) unsafe fn state<'a>(
             .iter()
             .find(|it| *it.1 == *memory.framework)
             .map_or(Framework::Unknown, |it| it.0);
-        let mut shard = |(memory, layout): (Memory, Py<Layout>)| {
+        let shard = |(memory, layout): (Memory, Py<Layout>)| {
             let layout = layout.get().inner.clone();
             let stream = streams.of(py, memory.gpu)?;
             let local = layout.shard(&shape, rank).map_err(Error::from);
@@ -148,16 +142,21 @@ pub(crate) unsafe fn state<'a>(
             owner.inspect(|all| all.lock().push(memory.owner));
             PyResult::Ok((buffer, layout))
         };
-        let first = shard((memory, layout))?;
-        let further = further.into_iter().map(shard).collect::<PyResult<_>>()?;
-        let (tie, is_undeclared) = (tie.map(|tie| tie.0), matches!(first.1.kind(), Kind::Whole));
-        let marks = Marks { framework, is_buffer, is_undeclared, tie, copy, ..Marks::default() };
-        state.marked_tensor(path, &shape, first, further, marks);
+        let is_undeclared = matches!(layout.get().inner.kind(), Kind::Whole);
+        let shards = [(memory, layout)].into_iter().chain(further).map(shard);
+        let (shards, tie) = (shards.collect::<PyResult<_>>()?, tie.map(|tie| tie.0));
+        let hints = Hints { framework, is_buffer, is_undeclared, tie, copy, ..Hints::default() };
+        state.entries.push((path, Entry::Tensor(TensorEntry { shape, shards }), hints));
     }
     Ok(state)
 }
 
-/// The job's current stream on each GPU.
+/// What a new rank's generator gets in place of a saved state.
+fn seed_value(seed: u64) -> Result<Value> {
+    Ok(Value::Tagged("seed".into(), Value::Int(seed.into()).into()))
+}
+
+/// The job's current CUDA stream on each GPU.
 #[derive(Default)]
 struct Streams(HashMap<usize, usize>);
 
@@ -181,13 +180,15 @@ pub(crate) fn copy(py: Python<'_>, source: Memory, target: Memory) -> PyResult<(
     let state = |memory: &Memory, stream| {
         // SAFETY: the package keeps both tensors for the call, and they do not overlap.
         let buffer = unsafe { memory.buffer(&memory.shape, stream, None) }?;
-        let mut state = State::new();
-        state.tensor("tensor", buffer, &memory.shape, shardkeep::Layout::whole());
+        let mut state = State::default();
+        state.tensor("tensor".into(), buffer, &memory.shape, shardkeep_layout::Layout::whole());
         Ok::<_, Error>(state)
     };
     call::run(py, || {
         let (from, mut into) = (state(&source, of_source)?, state(&target, of_target)?);
-        shardkeep::redistribute(&shardkeep::Communicator::solo(), &from, &mut into).map(drop)
+        let (from, into) = (ExchangeSource::State(Ok(&from)), Destination::State(&mut into));
+        shardkeep_core::redistribute(&Communicator::solo(), &Settings::default(), from, into, None)
+            .map(drop)
     })
 }
 
@@ -214,16 +215,11 @@ impl Memory {
         let last: usize =
             shape.iter().zip(strides).map(|(len, stride)| len.saturating_sub(1) * stride).sum();
         let span = if count == 0 { 0 } else { last + 1 };
-        // SAFETY: the elements lie in one allocation, and the strides keep the engine off the gaps.
+        // SAFETY: the elements lie in one allocation, and the strides keep the core off the gaps.
         let buffer = unsafe {
-            let buffer = Buffer::raw(
-                self.address as *mut u8,
-                span * dtype.size(),
-                dtype,
-                self.is_writable,
-                owner,
-            );
-            stream.into_iter().fold(buffer, |buffer, (gpu, stream)| buffer.on_gpu(gpu, stream))
+            let bytes = (self.address as *mut u8, span * dtype.size());
+            let buffer = raw_buffer(bytes, dtype, self.is_writable, owner);
+            stream.into_iter().fold(buffer, |buffer, (gpu, stream)| on_gpu(buffer, gpu, stream))
         };
         if shape[..] == *expected {
             return Ok(buffer.with_strides(strides));

@@ -1,4 +1,4 @@
-//! `shardkeep._native`: the engine, as the Python package sees it. `_native.pyi` describes it.
+//! `shardkeep._native`: the core, as the Python package sees it. `_native.pyi` describes it.
 //!
 //! It knows nothing of torch or numpy. The package hands it addresses, layouts and plain values.
 
@@ -8,6 +8,8 @@ mod communicator;
 mod dcp;
 mod layout;
 mod leaves;
+mod logging;
+mod names;
 mod offers;
 mod open;
 mod options;
@@ -22,7 +24,10 @@ use pyo3::prelude::*;
 /// Runs a command line, and returns its exit status.
 #[pyfunction]
 fn run_command(py: Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {
-    py.detach(|| shardkeep_cli::run(words))
+    let status = py.detach(|| shardkeep_cli::run(words));
+    // The command has printed its own notes.
+    while logging::EVENTS.pop().is_some() {}
+    status
 }
 
 /// The number of ranks that an MPI launcher started.
@@ -33,8 +38,8 @@ fn launched_size() -> Option<usize> {
 
 /// Makes a data loader's worker outlast the signal that preempts its job.
 #[pyfunction]
-fn shield_worker(master: u32) {
-    shardkeep::internal::shield_worker(master);
+fn shield_worker(parent: u32) {
+    shardkeep_core::shield_worker(parent);
 }
 
 /// The version of the NCCL that CUDA tensors would move over.
@@ -52,15 +57,16 @@ mod _native {
         call::resume_collector,
         checkpointer::Checkpointer,
         communicator::{Communicator, Listening},
-        dcp::{holds_checkpoint, with_metadata, write_dcp_marker},
+        dcp::{holds_checkpoint, write_dcp_marker},
         launched_size,
         layout::Layout,
         leaves::copy,
+        names::{NameIndex, Only},
         nccl_version,
         offers::describe,
         options::Options,
         replay::{Mask, sample_seed, samples},
-        report::{Pending, ls},
+        report::{Pending, ls, report_text},
         run_command, shield_worker,
         tree::read,
         value::Slot,
@@ -69,6 +75,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         shardkeep_comm::set_interrupt(crate::call::is_interrupted);
+        tracing::subscriber::set_global_default(crate::logging::Queueing).ok();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }
 }

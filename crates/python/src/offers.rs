@@ -2,28 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use shardkeep::internal::{Adapted, Adapter, Checkpoint, Offered, Team};
-use shardkeep::{Communicator, Result, State};
-use shardkeep_format::{Attribute, Catalog, Content, Leaf, Manifest, Reason};
+use shardkeep_core::{
+    Adapted, Adapter, Checkpoint, Communicator, Copies, GivenPath, Offered, Remarks, Result,
+    Settings,
+};
+use shardkeep_format::{Attribute, Catalog, Content, Leaf, Manifest};
 
 use crate::leaves::{self, FRAMEWORKS};
 use crate::path::{self, Path};
 use crate::{call, value};
 
 /// The package's `Loader`, which keeps the memory of its targets.
-struct Loader {
+pub(crate) struct Loader {
     loader: Py<PyAny>,
     rank: usize,
     world_size: usize,
 }
 
-/// A state that `loader` fills in, once the source is known.
-pub(crate) fn adaptive(loader: Py<PyAny>, comm: &Communicator) -> State<'static> {
-    State::adaptive(Arc::new(Loader { loader, rank: comm.rank(), world_size: comm.size() }))
+impl Loader {
+    pub(crate) fn new(loader: Py<PyAny>, comm: &Communicator) -> Self {
+        Self { loader, rank: comm.rank(), world_size: comm.size() }
+    }
 }
 
 impl Adapter for Loader {
@@ -35,7 +37,7 @@ impl Adapter for Loader {
             let arguments = (offers, attributes, offered.leftovers);
             let (targets, ignored, takes_leftovers): (Bound<'_, PyAny>, Vec<Path>, _) =
                 self.loader.bind(py).call_method1("targets", arguments)?.extract()?;
-            // SAFETY: the loader keeps the list until it is asked again, and the engine is done
+            // SAFETY: the loader keeps the list until it is asked again, and the core is done
             // with this state by then.
             let state = unsafe { leaves::state(&targets, None, rank) }?;
             let ignored = ignored.into_iter().map(|path| path.0).collect();
@@ -47,8 +49,9 @@ impl Adapter for Loader {
         call::callback(|py| self.loader.call_method0(py, "check").map(drop))
     }
 
-    fn commit(&self) -> Result<()> {
-        call::callback(|py| self.loader.call_method0(py, "commit").map(drop))
+    fn commit(&self) -> Result<Remarks> {
+        let found = call::callback(|py| self.loader.call_method0(py, "commit")?.extract(py));
+        found.map(|(missing, unexpected, notes)| Remarks { missing, unexpected, notes })
     }
 }
 
@@ -69,14 +72,12 @@ fn offers<'py>(
             Content::Tensor(array) => (Some((*array, &catalog.arrays[*array].shape)), "shared"),
             Content::Value(_) | Content::LargeValue(_) => (None, "shared"),
             Content::PerRank(saved) => {
-                let is_same_job = saved.world_size == world_size;
-                let own = saved.copies_of(rank).next().filter(|_| is_same_job);
-                let copy = match own.is_some() || saved.reason == Reason::Buffer {
-                    true => "own",
-                    false if is_same_job => "absent",
-                    false => "foreign",
+                let (copies, copy) = match Copies::of(saved, rank, world_size, false) {
+                    Copies::Own(copies) | Copies::StandIn(copies) => (copies, "own"),
+                    Copies::Absent => (saved.first_copies(), "absent"),
+                    Copies::Foreign => (saved.first_copies(), "foreign"),
                 };
-                let (stack, _) = own.unwrap_or_else(|| saved.first_copies()[0]);
+                let stack = copies[0].0;
                 ((!saved.is_value).then_some((stack.array, &stack.shape)), copy)
             }
         };
@@ -84,16 +85,8 @@ fn offers<'py>(
             copy != "absent" && leaf.owners.as_ref().is_none_or(|it| it.include(rank, world_size));
         let dtype = tensor.map(|(array, _)| catalog.arrays[array].dtype.name());
         let shape = pyo3::types::PyTuple::new(py, tensor.map_or(&[][..], |(_, shape)| shape))?;
-        Ok((
-            path::to_python(py, &leaf.path)?,
-            leaf.path.name(),
-            dtype,
-            shape,
-            framework(leaf),
-            copy,
-            is_own,
-            tensor.map(|(array, _)| array),
-        ))
+        let (path, array) = (path::to_python(py, &leaf.path)?, tensor.map(|(array, _)| array));
+        Ok((path, leaf.path.name(), dtype, shape, framework(leaf), copy, is_own, array))
     };
     PyList::new(py, leaves.iter().map(offer).collect::<PyResult<Vec<_>>>()?)
 }
@@ -119,10 +112,9 @@ pub(crate) fn describe(
     path: PathBuf,
 ) -> PyResult<(Bound<'_, PyList>, String, BTreeMap<String, String>)> {
     let Manifest { catalog, commit, .. } = call::run(py, || {
-        let (comm, options) = (Communicator::solo(), shardkeep::Options::new());
-        let team = &mut Team::open(&comm, &options, "a look")?;
-        let path = shardkeep::internal::expand_home(team, &path)?;
-        Ok(Checkpoint::open(team, &path)?.manifest)
+        let settings = &Settings::default();
+        Ok(Checkpoint::open_alone(settings, &GivenPath::new(&path).locate_alone(settings)?)?
+            .manifest)
     })?;
     Ok((offers(py, &catalog, &catalog.leaves, 0, 1)?, commit.id.to_string(), catalog.metadata))
 }

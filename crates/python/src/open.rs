@@ -1,12 +1,12 @@
-//! Holding what has threads and connections.
+//! Closing objects that own threads and connections, safely across a fork.
 
 use parking_lot::Mutex;
-use shardkeep::{Error, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 
-/// Such a thing, until it is closed.
+/// Such an object, until it is closed.
 ///
 /// A forked child, such as a data loader's worker, inherits it without the threads. There it must
-/// neither wait for them nor say goodbye to the other ranks.
+/// neither wait for them nor close the connections to the other ranks.
 pub(crate) struct Open<T> {
     value: Mutex<Option<T>>,
     process: Process,

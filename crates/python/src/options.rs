@@ -1,17 +1,17 @@
 //! The settings of a call, from keyword arguments.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shardkeep::Compression;
-use shardkeep::internal::Nccl;
+use shardkeep_core::{Compression, NcclUse, Settings};
 
 use crate::call::invalid;
 
 #[pyclass(frozen, module = "shardkeep._native")]
-pub(crate) struct Options(pub(crate) shardkeep::Options);
+pub(crate) struct Options(pub(crate) Settings);
 
 /// Applies each keyword argument that is not `None`, and names the one that does not fit.
 pub(crate) fn fold<T>(
@@ -52,39 +52,40 @@ impl Options {
     #[new]
     #[pyo3(signature = (**settings))]
     fn new(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
-        let apply = |options: shardkeep::Options, name: &str, value: &Bound<'_, PyAny>| {
-            Ok(Some(match name {
-                "timeout" => options.timeout(duration(value)?),
-                "memory" => options.memory(value.extract()?),
-                "threads" => options.threads(value.extract()?),
-                "direct_io" => options.direct_io(value.extract()?),
-                "shared_folder" => options.shared_folder(value.extract()?),
-                "verify" => options.verify(value.extract()?),
-                "compression" => options.compression(match value.extract()? {
-                    "auto" => Compression::Auto,
-                    "none" => Compression::None,
-                    "zstd" => Compression::Zstd,
-                    _ => return Err(PyTypeError::new_err("choose 'auto', 'none' or 'zstd'")),
-                }),
-                "step" => options.step(value.extract()?),
-                "compare_replicas_fully" => options.compare_replicas_fully(value.extract()?),
+        let apply = |mut all: Settings, name: &str, value: &Bound<'_, PyAny>| {
+            match name {
+                "timeout" => all.timeout = duration(value)?,
+                "memory" => all.memory = value.extract()?,
+                "threads" => all.threads = value.extract()?,
+                "direct_io" => all.stores = shardkeep_store::Stores::new(value.extract()?),
+                "shared_folder" => all.shared_folder = value.extract()?,
+                "verify" => all.verify = value.extract()?,
+                "compression" => {
+                    all.compression = match value.extract()? {
+                        "auto" => Compression::Auto,
+                        "none" => Compression::None,
+                        "zstd" => Compression::Zstd,
+                        _ => return Err(PyTypeError::new_err("choose 'auto', 'none' or 'zstd'")),
+                    }
+                }
+                "step" => all.step = value.extract()?,
+                "compare_replicas_fully" => all.compare_fully = value.extract()?,
                 "nccl" => {
-                    options.using_nccl(if value.extract()? { Nccl::Required } else { Nccl::Never })
+                    all.nccl = if value.extract()? { NcclUse::Required } else { NcclUse::Never }
                 }
-                "strict" => options.strict(value.extract()?),
-                "cast" => options.cast(value.extract()?),
-                "subtree" => options.subtree(value.extract()?),
-                "only" => {
-                    value.extract::<Vec<String>>()?.iter().fold(options, |all, it| all.only(it))
-                }
+                "strict" => all.strict = value.extract()?,
+                "cast" => all.cast = value.extract()?,
+                "subtree" => all.selection.subtree = value.extract()?,
+                "only" => all.selection.only = value.extract()?,
                 "rename" => {
-                    let names: std::collections::BTreeMap<String, String> = value.extract()?;
-                    names.iter().fold(options, |all, (from, to)| all.rename(from, to))
+                    all.selection.rename.extend(value.extract::<BTreeMap<String, String>>()?)
                 }
                 _ => return Ok(None),
-            }))
+            }
+            Ok(Some(all))
         };
-        fold(shardkeep::Options::new().quiet().using_nccl(Nccl::IfPossible), settings, apply)
-            .map(Self)
+        let defaults =
+            Settings { prints_warnings: false, nccl: NcclUse::IfPossible, ..Settings::default() };
+        fold(defaults, settings, apply).map(Self)
     }
 }

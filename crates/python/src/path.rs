@@ -3,7 +3,7 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use shardkeep::{Key, KeyPath};
+use shardkeep_format::{Key, KeyPath};
 
 pub(crate) struct Path(pub(crate) KeyPath);
 

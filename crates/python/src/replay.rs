@@ -1,7 +1,7 @@
 //! Sample order and dropout masks.
 
 use pyo3::prelude::*;
-use shardkeep::replay::{Dropout, Row, SampleOrder};
+use shardkeep_replay::{Dropout, Row, SampleOrder};
 
 use crate::call::invalid;
 
@@ -21,8 +21,8 @@ pub(crate) fn samples(
 }
 
 #[pyfunction]
-pub(crate) fn sample_seed(seed: u64, epoch: u64, sample: u64, stream: u64) -> u64 {
-    SampleOrder::sequential(0, seed, epoch).seed(sample, stream)
+pub(crate) fn sample_seed(seed: u64, epoch: u64, sample: u64, generator: u64) -> u64 {
+    SampleOrder::sequential(0, seed, epoch).seed(sample, generator)
 }
 
 /// One call's mask: `rows` of `shape` each.
@@ -91,7 +91,7 @@ impl Mask {
         len: usize,
         kept: T,
         threads: usize,
-    ) -> Result<(), shardkeep::replay::ReplayError> {
+    ) -> Result<(), shardkeep_replay::ReplayError> {
         // SAFETY: the caller's promise.
         let mask = unsafe { std::slice::from_raw_parts_mut(address as *mut T, len) };
         self.dropout.fill_on(threads, self.step, &self.rows, &self.shape, kept, mask)

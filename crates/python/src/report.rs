@@ -2,22 +2,22 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use pyo3::prelude::*;
-use shardkeep::{PendingSave, Result};
+use shardkeep_core::{PendingSave, PendingSaveExt, Result, Settings};
 
 use crate::call;
 use crate::open::Process;
 
 /// A `pathlib.Path` would drop one of a URL's slashes.
 #[derive(IntoPyObject)]
-enum Location {
+enum PathOrUrl {
     Path(PathBuf),
     Url(OsString),
 }
 
-impl From<PathBuf> for Location {
+impl From<PathBuf> for PathOrUrl {
     fn from(path: PathBuf) -> Self {
         if shardkeep_store::is_url(&path) { Self::Url(path.into()) } else { Self::Path(path) }
     }
@@ -26,7 +26,7 @@ impl From<PathBuf> for Location {
 /// The fields of the package's `Report`.
 #[derive(IntoPyObject)]
 pub(crate) struct Report {
-    path: Option<Location>,
+    path: Option<PathOrUrl>,
     step: Option<u64>,
     raw_bytes: u64,
     stored_bytes: u64,
@@ -40,10 +40,10 @@ pub(crate) struct Report {
     notes: Vec<String>,
 }
 
-impl From<shardkeep::Report> for Report {
-    fn from(report: shardkeep::Report) -> Self {
+impl From<shardkeep_core::Report> for Report {
+    fn from(report: shardkeep_core::Report) -> Self {
         Self {
-            path: report.path.map(Location::from),
+            path: report.path.map(PathOrUrl::from),
             step: report.step,
             raw_bytes: report.raw_bytes,
             stored_bytes: report.stored_bytes,
@@ -57,6 +57,20 @@ impl From<shardkeep::Report> for Report {
             notes: report.notes,
         }
     }
+}
+
+/// A report as the core prints it.
+#[pyfunction]
+pub(crate) fn report_text(
+    path: Option<PathBuf>,
+    size: u64,
+    seconds: [f64; 2],
+    notes: Vec<String>,
+) -> String {
+    let mut it = shardkeep_core::Report::default();
+    [it.duration, it.stall] = seconds.map(|it| Duration::try_from_secs_f64(it).unwrap_or_default());
+    (it.path, it.raw_bytes, it.notes) = (path, size, notes);
+    it.to_string()
 }
 
 #[pyclass(frozen, module = "shardkeep._native")]
@@ -79,9 +93,9 @@ impl Pending {
         call::run(py, || self.1.check().and_then(|()| self.0.wait())).map(Report::from)
     }
 
-    /// As `wait`, but a failure still counts as unseen.
-    fn outcome(&self, py: Python<'_>) -> PyResult<Report> {
-        call::run(py, || self.0.outcome()).map(Report::from)
+    /// Waits, and leaves a failure for a later call to raise.
+    fn wait_quietly(&self, py: Python<'_>) -> PyResult<()> {
+        call::run(py, || self.0.wait_quietly())
     }
 
     fn done(&self) -> bool {
@@ -98,7 +112,7 @@ impl Pending {
 /// The fields of the package's `Saved`.
 #[derive(IntoPyObject)]
 pub(crate) struct Saved {
-    path: Location,
+    path: PathOrUrl,
     step: u64,
     time: Option<f64>,
     metric: Option<f64>,
@@ -111,7 +125,7 @@ pub(crate) struct Saved {
 
 #[pyfunction]
 pub(crate) fn ls(py: Python<'_>, run: PathBuf) -> PyResult<Vec<Saved>> {
-    let saved = |it: shardkeep::Saved| Saved {
+    let saved = |it: shardkeep_core::Saved| Saved {
         path: it.path.into(),
         step: it.step,
         time: it.time.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())),
@@ -122,5 +136,8 @@ pub(crate) fn ls(py: Python<'_>, run: PathBuf) -> PyResult<Vec<Saved>> {
         is_best: it.is_best,
         problem: it.problem,
     };
-    Ok(call::run(py, || shardkeep::ls(run))?.into_iter().map(saved).collect())
+    Ok(call::run(py, || shardkeep_core::ls(&Settings::default(), &run))?
+        .into_iter()
+        .map(saved)
+        .collect())
 }

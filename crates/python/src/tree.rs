@@ -1,4 +1,4 @@
-//! A whole state for Python, whose tensors stay where the engine put them.
+//! A whole state for Python, whose tensors stay where the core put them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::c_int;
@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, ffi};
-use shardkeep::internal::Placer;
-use shardkeep::{Key, Result, State, Tree};
-use shardkeep_format::{Catalog, Content, Framework, Leaf, Reason, Value};
+use shardkeep_core::{Result, State, Tree};
+use shardkeep_format::{Catalog, Content, Framework, Key, Leaf, Reason, Value};
 
 use crate::offers::{attributes, framework};
 use crate::options::Options;
@@ -39,36 +38,34 @@ impl Bytes {
     }
 }
 
-/// The package's `Placement`, which keeps the tensors that it makes.
-pub(crate) struct Place(pub(crate) Py<PyAny>);
-
-impl Placer for Place {
-    fn place(&self, catalog: &Catalog, leaves: &[Leaf]) -> Result<(Vec<usize>, State<'static>)> {
-        let of_torch = |leaf: &Leaf| match leaf.content {
-            Content::Tensor(array) if leaf.framework == Framework::Torch => Some(array),
-            _ => None,
-        };
-        let arrays = Vec::from_iter(BTreeSet::from_iter(leaves.iter().filter_map(of_torch)));
-        let form =
-            |&at: &usize| (at, catalog.arrays[at].dtype.name(), &catalog.arrays[at].shape[..]);
-        let forms = Vec::from_iter(arrays.iter().map(form));
-        // SAFETY: the placement outlives the call.
-        let state = call::callback(|py| unsafe {
-            leaves::state(&self.0.bind(py).call1((forms,))?, None, 0)
-        })?;
-        Ok((arrays, state))
-    }
+/// Has the package's `Placement` make the torch tensors of a tree. It keeps them.
+pub(crate) fn place(
+    placement: &Py<PyAny>,
+    catalog: &Catalog,
+) -> Result<(Vec<usize>, State<'static>)> {
+    let of_torch = |leaf: &Leaf| match leaf.content {
+        Content::Tensor(array) if leaf.framework == Framework::Torch => Some(array),
+        _ => None,
+    };
+    let arrays = Vec::from_iter(BTreeSet::from_iter(catalog.leaves.iter().filter_map(of_torch)));
+    let form = |&at: &usize| (at, catalog.arrays[at].dtype.name(), &catalog.arrays[at].shape[..]);
+    let forms = Vec::from_iter(arrays.iter().map(form));
+    // SAFETY: the placement outlives the call.
+    let state = call::callback(|py| unsafe {
+        leaves::state(&placement.bind(py).call1((forms,))?, None, 0)
+    })?;
+    Ok((arrays, state))
 }
 
-/// The tree's leaves, attributes and notes, as `whole.py` takes them.
+/// The tree's leaves and attributes, as `whole.py` takes them.
 pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
-    let arrays = 0..tree.catalog().arrays.len();
+    let arrays = 0..tree.catalog.arrays.len();
     let place = |array| {
-        Some((array, tree.array_mut(array).map(|it| (it.as_mut_ptr() as usize, it.len()))?))
+        Some((array, tree.arrays.get_mut(array).map(|it| (it.as_mut_ptr() as usize, it.len()))?))
     };
     let places: HashMap<_, _> = arrays.filter_map(place).collect();
     let tree = Arc::new(tree);
-    let catalog = tree.catalog();
+    let catalog = &tree.catalog;
     // One of `rows` equal parts of an array.
     let part = |array: usize, row: usize, rows: usize| {
         let (address, len) = places[&array];
@@ -82,14 +79,8 @@ pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
     let mut leaves = Vec::new();
     for leaf in &catalog.leaves {
         let tensor = |array: usize, bytes: Bytes, shape: &[usize]| {
-            (
-                bytes.address,
-                bytes,
-                catalog.arrays[array].dtype.name(),
-                shape.to_vec(),
-                framework(leaf),
-            )
-                .into_py_any(py)
+            let dtype = catalog.arrays[array].dtype.name();
+            (bytes.address, bytes, dtype, shape.to_vec(), framework(leaf)).into_py_any(py)
         };
         let (form, content) = match &leaf.content {
             Content::Tensor(array) if !places.contains_key(array) => {
@@ -110,11 +101,8 @@ pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
                             false => tensor(stack.array, bytes, stack.region.shape())?,
                         };
                         let is_part = stack.region.shape() != &stack.shape[..];
-                        copies.push((
-                            rank,
-                            copy,
-                            is_part.then(|| (&stack.shape[..], stack.region.offset())),
-                        ));
+                        let part = is_part.then(|| (&stack.shape[..], stack.region.offset()));
+                        copies.push((rank, copy, part));
                     }
                 }
                 let form = match saved.reason {
@@ -129,17 +117,13 @@ pub(crate) fn to_python(py: Python<'_>, mut tree: Tree) -> PyResult<Py<PyAny>> {
             .owners
             .as_ref()
             .filter(|_| matches!(leaf.path.keys().last(), Some(Key::ListItem(_))));
-        leaves.push((
-            path::to_python(py, &leaf.path)?,
-            form,
-            content,
-            owners.map(|it| (it.ranks(), it.world_size)),
-        ));
+        let owners = owners.map(|it| (it.ranks(), it.world_size));
+        leaves.push((path::to_python(py, &leaf.path)?, form, content, owners));
     }
-    (leaves, attributes(py, &catalog.attributes, 0, 0)?, tree.notes()).into_py_any(py)
+    (leaves, attributes(py, &catalog.attributes, 0, 0)?).into_py_any(py)
 }
 
 #[pyfunction]
 pub(crate) fn read(py: Python<'_>, path: PathBuf, options: &Options) -> PyResult<Py<PyAny>> {
-    to_python(py, call::run(py, || options.0.read(path))?)
+    to_python(py, call::run(py, || shardkeep_core::read(&options.0, &path))?)
 }

@@ -5,30 +5,29 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use shardkeep::internal;
 use shardkeep_format::{MAX_VALUE_DEPTH, Value};
 
 use crate::call;
 
-/// A value on its way into the engine, or out of it.
+/// A value on its way into the core, or out of it.
 #[pyclass(frozen, module = "shardkeep._native")]
-pub(crate) struct Slot(pub(crate) internal::Slot);
+pub(crate) struct Slot(pub(crate) shardkeep_core::Slot);
 
 #[pymethods]
 impl Slot {
     #[new]
     fn new() -> Self {
-        Self(internal::Slot::default())
+        Self(shardkeep_core::Slot::default())
     }
 
     #[staticmethod]
     fn of(value: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self(internal::Slot::of(from_python(value, 0)?)))
+        Ok(Self(shardkeep_core::Slot::of(from_python(value, 0)?)))
     }
 
     /// Equal for equal values.
     fn digest(&self, py: Python<'_>) -> PyResult<u128> {
-        Ok(self.0.encode().map_err(|error| call::raise(py, &error))?.1)
+        Ok(self.0.encoded().map_err(|error| call::raise(py, &error))?.1)
     }
 
     fn take(&self, py: Python<'_>, default: Py<PyAny>) -> PyResult<Py<PyAny>> {

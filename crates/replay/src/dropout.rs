@@ -3,19 +3,25 @@
 //! A key stands for one sample at one layer and step. Under it, the counter is an element's last
 //! four coordinates, last first, with the last divided by 8: each block of Philox gives eight
 //! neighbours 16 bits each. Earlier coordinates go into the key. No length enters, so padding a
-//! batch changes no element's fate.
+//! batch does not change which elements are dropped.
 
 use multiversion::multiversion;
 
 use crate::philox::{Purpose, derive, halves, philox};
-use crate::{ReplayError, Result};
 
 const PER_BLOCK: usize = 8;
 const COUNTED_DIMS: usize = 4;
-/// The blocks that are computed side by side.
+/// The number of blocks that are computed together, in SIMD lanes.
 const LANES: usize = 64;
-/// Less than this is not worth a thread.
+/// Fewer elements than this are not worth starting a thread for.
 const ELEMENTS_PER_THREAD: usize = 1 << 18;
+
+/// An argument of [`Dropout`] that is out of range.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ReplayError(String);
+
+type Result<T> = std::result::Result<T, ReplayError>;
 
 /// The dropout of one layer.
 ///
@@ -147,7 +153,7 @@ struct Lines<'a> {
     threshold: u32,
 }
 
-/// Fills `mask` with the lines from number `first`. Blocks of short lines share their vectors.
+/// Fills `mask` with the lines from number `first`. One SIMD vector may span several short lines.
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2"))]
 fn fill_lines<T: Copy + Default>(lines: Lines<'_>, first: usize, kept: T, mut mask: &mut [T]) {
     let Lines { keys, lens, threshold } = lines;
@@ -186,7 +192,7 @@ fn fill_lines<T: Copy + Default>(lines: Lines<'_>, first: usize, kept: T, mut ma
         }
         for (block, values) in inputs[0].iter().zip(&values[..count]) {
             let len = PER_BLOCK.min(width - *block as usize * PER_BLOCK);
-            // A whole block is one move, and the next block overwrites what was too much.
+            // Copying a whole block is fastest, and the next block overwrites the excess.
             match mask.first_chunk_mut() {
                 Some(whole) => *whole = *values,
                 None => mask[..len].copy_from_slice(&values[..len]),

@@ -8,13 +8,6 @@ mod dropout;
 mod order;
 mod philox;
 
-pub use dropout::{Dropout, Row};
+pub use dropout::{Dropout, ReplayError, Row};
 pub use order::SampleOrder;
 pub use philox::philox;
-
-/// An argument that is out of range.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ReplayError(String);
-
-type Result<T> = std::result::Result<T, ReplayError>;

@@ -51,8 +51,8 @@ impl SampleOrder {
         std::iter::successors(Some(position), permute).skip(1).find(|&sample| sample < self.len)
     }
 
-    /// A seed for augmenting `sample` in this epoch. Each `stream` gets another.
-    pub fn seed(&self, sample: u64, stream: u64) -> u64 {
-        derive(derive(self.seed, Purpose::Augmentation as u64, self.epoch), sample, stream)
+    /// A seed for augmenting `sample` in this epoch. Each `generator` number gives a different one.
+    pub fn seed(&self, sample: u64, generator: u64) -> u64 {
+        derive(derive(self.seed, Purpose::Augmentation as u64, self.epoch), sample, generator)
     }
 }

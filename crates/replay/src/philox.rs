@@ -25,7 +25,7 @@ pub(crate) fn halves(number: u64) -> [u32; 2] {
     [number as u32, (number >> 32) as u32]
 }
 
-/// A key for the pair `(first, second)` under `key`. Addresses are chains of these.
+/// A key for the pair `(first, second)` under `key`. Repeated calls make a key for a longer tuple.
 pub(crate) fn derive(key: u64, first: u64, second: u64) -> u64 {
     let ([a, b], [c, d]) = (halves(first), halves(second));
     let [low, high, ..] = philox([a, b, c, d], halves(key));

@@ -39,46 +39,34 @@
 //! An error on one rank is the same error on all of them. The functions here use default settings,
 //! and [`Options`] has each of them as a method.
 
-mod agree;
-mod background;
-mod checkpoint;
+mod checkpointer;
 mod communicator;
-mod courier;
-mod engine;
-mod error;
-mod exchange;
-mod load;
-mod machine;
-mod message;
 mod options;
-mod report;
-mod restore;
-mod run;
-mod save;
 mod state;
-mod team;
-mod threads;
+mod tensor;
 mod tree;
+#[cfg(feature = "unstable-core")]
+mod unstable;
 
 use std::path::Path;
 
-pub use background::PendingSave;
+pub use checkpointer::Checkpointer;
 pub use communicator::Communicator;
 #[cfg(feature = "cuda")]
 pub use cudarc;
-pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]
 pub use mpi;
-pub use options::{Compression, Options};
-pub use report::Report;
-pub use run::{
-    BestMode, Checkpointer, Finished, Resumed, Retention, Saved, Schedule, Step, Stepped,
+pub use options::Options;
+pub use shardkeep_core::{
+    BestMode, Buffer, Compression, Element, Error, ErrorKind, Finished, PendingSave, Report,
+    Result, Resumed, Retention, Saved, Schedule, Step, Stepped,
 };
 pub use shardkeep_format::{DType, Key, KeyPath};
 pub use shardkeep_layout::{Flat, Layout, LayoutError, Mesh, Region, Shard};
-pub use state::{Buffer, Element, State, ValueRef};
-pub use tree::{Tensor, Tree};
+pub use state::{State, ValueRef};
+pub use tensor::Tensor;
+pub use tree::Tree;
 
 /// Random numbers by address: the order of samples, and dropout masks.
 ///
@@ -86,25 +74,6 @@ pub use tree::{Tensor, Tree};
 /// once, and the number of ranks does not matter. Every result stays the same in later releases.
 pub mod replay {
     pub use shardkeep_replay::{Dropout, ReplayError, Row, SampleOrder};
-}
-
-/// What shardkeep's other crates build on. It changes without notice.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::agree::simulate_agreement;
-    pub use crate::checkpoint::{Checkpoint, Lineage, MANIFEST, checkpoints_in, publish, verify};
-    pub use crate::checkpoint::{
-        expand_home, has_dcp_marker, holds_checkpoint, is_desktop_file, write_dcp_marker,
-    };
-    pub use crate::engine::{
-        BlockMut, Extent, Nccl, Reader, Scratch, Source, Want, batches, files_of, spread_replicas,
-    };
-    pub use crate::report::some_of;
-    pub use crate::restore::{chooser, pair, select, select_attributes, unused};
-    pub use crate::run::{Pruned, prune, shield_worker};
-    pub use crate::state::{Adapted, Adapter, Marks, Offered, RankCopy, Scope, Slot};
-    pub use crate::team::Team;
-    pub use crate::tree::Placer;
 }
 
 /// Programs move these between threads, so no release may take that away.

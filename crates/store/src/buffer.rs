@@ -6,30 +6,30 @@ use std::sync::Mutex;
 use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
-/// The most memory that waits in `SPARE`.
-const MOST_SPARE_BYTES: usize = 128 << 20;
+/// The most memory that is kept in `POOL`.
+const MOST_POOL_BYTES: usize = 128 << 20;
 
 /// Work buffers from earlier calls. New memory must be faulted in, which can cost more than the I/O.
-static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+static POOL: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
 
-/// Page-aligned bytes. The default is an empty work buffer, whose memory is reused after it.
+/// Page-aligned bytes. The default is an empty work buffer, whose memory is reused once it is dropped.
 #[derive(Debug, Default)]
 pub struct AlignedBuffer {
     map: Option<MmapMut>,
-    is_private: bool,
+    skips_pool: bool,
 }
 
 impl AlignedBuffer {
     /// At least `len` zeros, which take memory once they are written and give it back when dropped.
     pub fn zeroed(len: usize) -> Result<Self> {
-        Ok(Self { map: Some(allocate(len)?), is_private: true })
+        Ok(Self { map: Some(allocate(len)?), skips_pool: true })
     }
 
     /// The first `len` bytes. A buffer that has to grow loses its content.
     pub fn first(&mut self, len: usize) -> Result<&mut [u8]> {
         if len > self.bytes().len() {
             self.map = None;
-            self.map = Some(take_spare(len).map_or_else(|| allocate(len), Ok)?);
+            self.map = Some(take_from_pool(len).map_or_else(|| allocate(len), Ok)?);
         }
         Ok(&mut self.bytes_mut()[..len])
     }
@@ -48,21 +48,21 @@ impl AlignedBuffer {
 impl Drop for AlignedBuffer {
     fn drop(&mut self) {
         // Never waits for the lock, which a forked process may have inherited in its locked state.
-        if let Some(map) = self.map.take().filter(|_| !self.is_private)
-            && let Ok(mut spare) = SPARE.try_lock()
-            && spare.iter().map(|it| it.len()).sum::<usize>() + map.len() <= MOST_SPARE_BYTES
+        if let Some(map) = self.map.take().filter(|_| !self.skips_pool)
+            && let Ok(mut pool) = POOL.try_lock()
+            && pool.iter().map(|it| it.len()).sum::<usize>() + map.len() <= MOST_POOL_BYTES
         {
-            spare.push(map);
+            pool.push(map);
         }
     }
 }
 
-/// The largest spare buffer, if it is large enough. A smaller one is freed, so that the spare and
+/// The largest pooled buffer, if it is large enough. A smaller one is freed, so that the pooled and
 /// the busy buffers together never outnumber the most that were ever busy.
-fn take_spare(len: usize) -> Option<MmapMut> {
-    let mut spare = SPARE.try_lock().ok()?;
-    let largest = (0..spare.len()).max_by_key(|&at| spare[at].len())?;
-    Some(spare.swap_remove(largest)).filter(|map| map.len() >= len)
+fn take_from_pool(len: usize) -> Option<MmapMut> {
+    let mut pool = POOL.try_lock().ok()?;
+    let largest = (0..pool.len()).max_by_key(|&at| pool[at].len())?;
+    Some(pool.swap_remove(largest)).filter(|map| map.len() >= len)
 }
 
 fn allocate(len: usize) -> Result<MmapMut> {
@@ -71,7 +71,7 @@ fn allocate(len: usize) -> Result<MmapMut> {
     // Huge pages are only advice: they make page faults and pinning for I/O cheaper.
     #[cfg(target_os = "linux")]
     if is_huge {
-        // A few bytes past a whole page, as an unaligned read needs, do not earn another.
+        // A few bytes past a whole page, as an unaligned read needs, do not get another huge page.
         let whole = (len + HUGE_PAGE / 8 * 7) / HUGE_PAGE * HUGE_PAGE;
         map.advise_range(memmap2::Advice::HugePage, 0, whole).ok();
     }

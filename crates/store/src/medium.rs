@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// What lies behind a path.
+/// The kind of storage at a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum Medium {
     /// I/O only copies memory, so there is no wait to overlap with work.
@@ -17,7 +17,7 @@ pub enum Medium {
 }
 
 impl Medium {
-    /// The unwanted bytes that are cheaper to read than to make another request.
+    /// The longest gap between two ranges that is cheaper to read than a second request.
     pub fn gap_bytes(self) -> u64 {
         match self {
             Self::Memory | Self::Disk => 64 << 10,
@@ -32,7 +32,7 @@ impl Medium {
 
     /// The memory that each thread's write to a file of about `size` bytes may hold.
     pub fn part_bytes(self, size: u64) -> usize {
-        /// S3 allows 10,000, and the size may be an estimate.
+        /// S3 allows 10,000 parts, and the size may be an estimate.
         const PARTS: u64 = 9_500;
         match self {
             Self::Bucket => size.div_ceil(PARTS).next_multiple_of(1 << 20).max(8 << 20) as usize,

@@ -1,4 +1,4 @@
-//! Many small requests at once, so that a slow store's delay is not paid for each.
+//! Many small requests at once, so that a slow store's latency is not paid for each.
 
 use std::sync::Mutex;
 

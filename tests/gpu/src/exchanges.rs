@@ -1,9 +1,9 @@
 //! Gather, scatter and redistribute between GPUs.
 
 use shardkeep::cudarc::driver::{CudaContext, result};
-use shardkeep::internal::Team;
 use shardkeep::{Communicator, ErrorKind, Options, Result, State};
-use shardkeep_cuda::{Device, EXCHANGE_BYTES, Fabric, Gpu, Pending};
+use shardkeep_core::{Call, Settings};
+use shardkeep_cuda::{Device, EXCHANGE_BYTES, Gpu, NcclGroup, Pending};
 use shardkeep_tests::scenarios::Memory;
 use shardkeep_tests::{assert_says, conformance, everywhere, numbered, rows};
 
@@ -43,7 +43,7 @@ pub fn the_communicator_conforms(comm: Communicator) {
     let rank = comm.rank();
     comm.start_nccl(rank).unwrap();
     Job::new(rank).exchange(&comm, 1);
-    conformance::all_healthy(comm.channel());
+    conformance::all_healthy(&shardkeep_core::Communicator::from(&comm).channel);
     Job::new(rank).exchange(&comm, 2);
 }
 
@@ -54,10 +54,12 @@ pub fn finish(pending: &mut dyn Pending) {
 }
 
 /// An NCCL communicator of the test's own.
-pub fn fabric(comm: &Communicator) -> Box<dyn Fabric> {
-    let (gpu, options) = (Gpu::open(comm.rank()).unwrap(), Options::new());
-    let id: Vec<u8> =
-        Team::open(comm, &options, "a test").unwrap().on_first(|| Ok(gpu.new_fabric()?)).unwrap();
+pub fn fabric(comm: &Communicator) -> Box<dyn NcclGroup> {
+    let (gpu, settings) = (Gpu::open(comm.rank()).unwrap(), Settings::default());
+    let comm = shardkeep_core::Communicator::from(comm);
+    let mut call = Call::open(&comm.channel, &settings, "a test").unwrap();
+    let id: Vec<u8> = call.ranks.on_rank_zero(|| Ok(gpu.new_nccl_id()?)).unwrap();
+    drop(call);
     let mut fabric = gpu.join(&id, comm.rank(), comm.size()).unwrap();
     finish(&mut *fabric);
     fabric

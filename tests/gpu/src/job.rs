@@ -53,5 +53,6 @@ pub fn join() -> Option<Communicator> {
             None => std::thread::sleep(Duration::from_millis(5)),
         }
     };
-    Some(Communicator::on(listening.join(rank, (0..size).map(address).collect(), [7; 16])))
+    let channel = listening.join(rank, (0..size).map(address).collect(), [7; 16]);
+    Some(shardkeep_core::Communicator::new(channel).into())
 }

@@ -16,7 +16,7 @@ fn main() {
         (0..12).for_each(|seed| scenario(&comm, seed, &folder().join(seed.to_string())));
     };
     match arguments[0].as_str() {
-        "conformance" => conformance::all_healthy(&shardkeep_comm::Communicator::mpi().unwrap()),
+        "conformance" => conformance::all_healthy(&shardkeep_comm::Channel::mpi().unwrap()),
         "silent" => absent(|_comm| std::thread::sleep(Duration::from_secs(60))),
         "leave" => absent(drop),
         "save" => each_seed(|comm, seed, path| Host.save(comm, seed, path)),
@@ -34,9 +34,9 @@ fn main() {
     println!("passed");
 }
 
-fn absent(absence: fn(shardkeep_comm::Communicator)) {
+fn absent(absence: fn(shardkeep_comm::Channel)) {
     if let Some(error) =
-        conformance::the_last_rank_is_absent(shardkeep_comm::Communicator::mpi().unwrap(), absence)
+        conformance::the_last_rank_is_absent(shardkeep_comm::Channel::mpi().unwrap(), absence)
     {
         println!("{error}");
         // The launcher ends the job at the first exit, so the others need time to print.

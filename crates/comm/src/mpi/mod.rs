@@ -3,7 +3,8 @@
 //! It calls the C interface, because the `mpi` crate's requests panic when they are dropped
 //! unfinished, and after a timeout they must be abandoned.
 
-mod ending;
+mod calls;
+mod finalize;
 
 use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit, take};
@@ -13,19 +14,23 @@ use std::thread::{self, ThreadId};
 use mpi::ffi;
 use parking_lot::Mutex;
 
-pub use ending::before_mpi_ends;
-use ending::{Running, running};
+use calls::{call, has_finished, query};
+pub use finalize::before_mpi_ends;
+use finalize::{Running, running};
 
-use crate::{CommError, Communicator, Parcel, Result, Transport, launched_size};
+use crate::channel::Channel;
+use crate::error::{CommError, Result};
+use crate::launcher::launched_size;
+use crate::transport::{OutgoingMessage, Transport};
 
 const TAG: c_int = 0;
 
 struct Mpi {
-    /// Private, and never freed: freeing is collective, and a peer may be dead.
+    /// A private communicator. It is never freed: freeing is collective, and a peer may be dead.
     comm: ffi::MPI_Comm,
-    /// The one thread that may call, unless MPI allows all.
+    /// The only thread that may call MPI, or `None` with `MPI_THREAD_MULTIPLE`.
     only_thread: Option<ThreadId>,
-    sending: Vec<(ffi::MPI_Request, Parcel)>,
+    sending: Vec<(ffi::MPI_Request, OutgoingMessage)>,
     /// Each buffer is empty, with room for the message of the given sender and length.
     receiving: Vec<(ffi::MPI_Request, Vec<u8>, usize, usize)>,
 }
@@ -33,75 +38,57 @@ struct Mpi {
 // SAFETY: MPI handles belong to the process, and `usable` keeps calls to a thread that may make them.
 unsafe impl Send for Mpi {}
 
-fn check(code: c_int, call: &str) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(CommError(format!("{call} failed with MPI error {code}"))),
-    }
-}
-
-fn ask(question: unsafe extern "C" fn(*mut c_int) -> c_int) -> c_int {
-    let mut answer = 0;
-    // SAFETY: only MPI's state queries are passed here, and they write one integer.
-    unsafe { question(&mut answer) };
-    answer
-}
-
-pub(crate) fn world() -> Result<Communicator> {
-    static STARTING: Mutex<()> = Mutex::new(());
-    let _one_at_a_time = STARTING.lock();
-    let _running = running()?;
-    let starts = ask(ffi::MPI_Initialized) == 0;
-    // SAFETY: MPI has not been started, and null arguments are allowed.
-    let world = unsafe {
-        if starts {
-            let level = ffi::RSMPI_THREAD_MULTIPLE;
-            check(ffi::MPI_Init_thread(null_mut(), null_mut(), level, &mut 0), "MPI_Init_thread")?;
-            ending::end_at_exit()?;
+impl Channel {
+    /// All ranks of the MPI job. Starts MPI unless the program has, and then ends it at exit.
+    pub fn mpi() -> Result<Self> {
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = STARTING.lock();
+        let _running = running()?;
+        let starts = query(ffi::MPI_Initialized) == 0;
+        // SAFETY: MPI has not been started, and null arguments are allowed.
+        let world = unsafe {
+            if starts {
+                let level = ffi::RSMPI_THREAD_MULTIPLE;
+                call!(MPI_Init_thread(null_mut(), null_mut(), level, &mut 0))?;
+                finalize::at_exit()?;
+            }
+            ffi::RSMPI_COMM_WORLD
+        };
+        let channel = duplicate(world)?;
+        match launched_size() {
+            Some(launched) if launched > 1 && channel.size() == 1 => Err(CommError(format!(
+                "the launcher started {launched} ranks, but MPI sees only this one; \
+                 use the launcher of the MPI that this program was built with"
+            ))),
+            _ => Ok(channel),
         }
-        ffi::RSMPI_COMM_WORLD
-    };
-    let communicator = duplicate(world)?;
-    match launched_size() {
-        Some(launched) if launched > 1 && communicator.size() == 1 => Err(CommError(format!(
-            "the launcher started {launched} ranks, but MPI sees only this one; \
-             use the launcher of the MPI that this program was built with"
-        ))),
-        _ => Ok(communicator),
+    }
+
+    /// The ranks of an MPI communicator, on a private copy of it.
+    pub fn adopt(communicator: &impl mpi::traits::Communicator) -> Result<Self> {
+        duplicate(communicator.as_raw())
     }
 }
 
-pub(crate) fn duplicate(original: ffi::MPI_Comm) -> Result<Communicator> {
+fn duplicate(original: ffi::MPI_Comm) -> Result<Channel> {
     let _running = running()?;
     let (mut comm, mut rank, mut size, mut is_inter) = (original, 0, 0, 0);
     // SAFETY: MPI is running, `original` is a live communicator, and the outputs are locals.
     let multiple = unsafe {
-        check(ffi::MPI_Comm_test_inter(original, &mut is_inter), "MPI_Comm_test_inter")?;
+        call!(MPI_Comm_test_inter(original, &mut is_inter))?;
         if is_inter != 0 {
             return Err(CommError("an MPI intercommunicator cannot be adopted".into()));
         }
-        check(ffi::MPI_Comm_dup(original, &mut comm), "MPI_Comm_dup")?;
-        check(
-            ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN),
-            "MPI_Comm_set_errhandler",
-        )?;
-        check(ffi::MPI_Comm_rank(comm, &mut rank), "MPI_Comm_rank")?;
-        check(ffi::MPI_Comm_size(comm, &mut size), "MPI_Comm_size")?;
+        call!(MPI_Comm_dup(original, &mut comm))?;
+        call!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+        call!(MPI_Comm_rank(comm, &mut rank))?;
+        call!(MPI_Comm_size(comm, &mut size))?;
         ffi::RSMPI_THREAD_MULTIPLE
     };
-    ending::watch()?;
-    let only_thread = (ask(ffi::MPI_Query_thread) != multiple).then(|| thread::current().id());
-    let (sending, receiving) = (Vec::new(), Vec::new());
-    let transport = Mpi { comm, only_thread, sending, receiving };
-    Ok(Communicator::new(rank as usize, size as usize, Box::new(transport)))
-}
-
-/// Whether the request has finished. It must not be tested again after that.
-fn has_finished(request: &mut ffi::MPI_Request) -> Result<bool> {
-    let mut finished = 0;
-    // SAFETY: the request is live, and its buffer is kept until this returns true.
-    check(unsafe { ffi::MPI_Test(request, &mut finished, ffi::RSMPI_STATUS_IGNORE) }, "MPI_Test")?;
-    Ok(finished != 0)
+    finalize::watch(drain_dropped)?;
+    let only_thread = (query(ffi::MPI_Query_thread) != multiple).then(|| thread::current().id());
+    let transport = Mpi { comm, only_thread, sending: Vec::new(), receiving: Vec::new() };
+    Ok(Channel::new(rank as usize, size as usize, Box::new(transport)))
 }
 
 impl Mpi {
@@ -115,7 +102,7 @@ impl Mpi {
         running()
     }
 
-    /// Starts receiving the next message, if one is announced.
+    /// Starts receiving the next message, if a probe finds one.
     fn accept(&mut self) -> Result<bool> {
         let (mut found, mut len) = (0, 0);
         let (mut message, mut status) = (MaybeUninit::uninit(), MaybeUninit::uninit());
@@ -124,16 +111,13 @@ impl Mpi {
         unsafe {
             let (message, status, any) =
                 (message.as_mut_ptr(), status.as_mut_ptr(), ffi::RSMPI_ANY_SOURCE);
-            check(
-                ffi::MPI_Improbe(any, TAG, self.comm, &mut found, message, status),
-                "MPI_Improbe",
-            )?;
+            call!(MPI_Improbe(any, TAG, self.comm, &mut found, message, status))?;
             if found != 0 {
                 let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
-                check(ffi::MPI_Get_count(status, byte, &mut len), "MPI_Get_count")?;
+                call!(MPI_Get_count(status, byte, &mut len))?;
                 let mut buffer = Vec::<u8>::with_capacity(len as usize);
                 let start = buffer.as_mut_ptr().cast();
-                check(ffi::MPI_Imrecv(start, len, byte, message, &mut request), "MPI_Imrecv")?;
+                call!(MPI_Imrecv(start, len, byte, message, &mut request))?;
                 self.receiving.push((request, buffer, (*status).MPI_SOURCE as usize, len as usize));
             }
         }
@@ -142,17 +126,14 @@ impl Mpi {
 }
 
 impl Transport for Mpi {
-    fn send(&mut self, to: usize, parcel: Parcel) -> Result<()> {
+    fn send(&mut self, to: usize, message: OutgoingMessage) -> Result<()> {
         let _running = self.usable()?;
-        let (start, len) = (parcel.bytes.as_ptr().cast(), parcel.bytes.len() as c_int);
-        // SAFETY: the parcel's allocation stays in `sending` until the request has finished.
+        let (start, len) = (message.bytes.as_ptr().cast(), message.bytes.len() as c_int);
+        // SAFETY: the message's allocation stays in `sending` until the request has finished.
         unsafe {
             let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
-            check(
-                ffi::MPI_Isend(start, len, byte, to as c_int, TAG, self.comm, &mut request),
-                "MPI_Isend",
-            )?;
-            self.sending.push((request, parcel));
+            call!(MPI_Isend(start, len, byte, to as c_int, TAG, self.comm, &mut request))?;
+            self.sending.push((request, message));
         }
         Ok(())
     }
@@ -184,7 +165,7 @@ impl Transport for Mpi {
     }
 
     fn abandon(&mut self) {
-        ending::abandon();
+        finalize::abandon();
     }
 }
 
@@ -192,18 +173,18 @@ impl Drop for Mpi {
     fn drop(&mut self) {
         // MPI calls cannot be cancelled, so it may still use these buffers.
         let (sending, receiving) = (take(&mut self.sending), take(&mut self.receiving));
-        RETIRED.lock().push(ManuallyDrop::new(Self { sending, receiving, ..*self }));
+        DROPPED.lock().push(ManuallyDrop::new(Self { sending, receiving, ..*self }));
     }
 }
 
-/// Transports that have been dropped. Their peers' goodbyes may come later.
-static RETIRED: Mutex<Vec<ManuallyDrop<Mpi>>> = Mutex::new(Vec::new());
+/// Transports that have been dropped. Their peers' `Goodbye` messages may still arrive.
+static DROPPED: Mutex<Vec<ManuallyDrop<Mpi>>> = Mutex::new(Vec::new());
 
-/// Takes what has come for them. MPICH prints a warning for each message that is left at its end.
-fn drain_retired() {
+/// Receives those messages, since MPICH warns of each one that is left at `MPI_Finalize`.
+fn drain_dropped() {
     /// MPI may need several calls to notice a message that has arrived.
     const POLLS: usize = 64;
-    for transport in RETIRED.lock().iter_mut() {
+    for transport in DROPPED.lock().iter_mut() {
         for _ in 0..POLLS {
             while let Ok(Some(_)) = transport.poll() {}
         }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
 
-use crate::{CudaError, Result};
+use crate::error::{CudaError, Result};
 
 /// The driver, under the name by which CUDA's runtime, and so torch, loads it.
 fn driver() -> Option<&'static Library> {
@@ -20,7 +20,7 @@ fn driver() -> Option<&'static Library> {
     LOADED.get_or_init(|| ["libcuda.so.1", "libcuda.so"].into_iter().find_map(load)).as_ref()
 }
 
-/// A function of cudarc's, and how the driver exports it.
+/// Maps the type of one of cudarc's wrappers to the type of the function that the driver exports.
 pub(crate) trait Signature: Sized {
     type Exported: Copy;
 
@@ -46,30 +46,33 @@ macro_rules! signatures {
 
 signatures!(()(A)(A, B)(A, B, C)(A, B, C, D));
 
-/// Calls the driver, for a code.
+/// Calls the driver, and returns its result code.
 macro_rules! code {
     (@type $argument:expr) => { _ };
     ($function:ident($($argument:expr),*)) => {{
         static ADDRESS: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
-        let model: unsafe fn($($crate::driver::code!(@type $argument)),*) -> _ = cudarc::driver::sys::$function;
-        $crate::driver::Signature::find(model, stringify!($function), &ADDRESS).map(|it| it($($argument),*))
+        let model: unsafe fn($($crate::driver::library::code!(@type $argument)),*) -> _ =
+            cudarc::driver::sys::$function;
+        $crate::driver::library::Signature::find(model, stringify!($function), &ADDRESS)
+            .map(|it| it($($argument),*))
     }};
 }
 
 /// Calls the driver, and names the function if it fails.
 macro_rules! call {
     ($function:ident $arguments:tt) => {
-        $crate::driver::code!($function $arguments).and_then(|code| $crate::driver::check(code, stringify!($function)))
+        $crate::driver::library::code!($function $arguments)
+            .and_then(|code| $crate::driver::library::check(code, stringify!($function)))
     };
 }
 
 /// Asks the driver whether some work is done.
 macro_rules! query {
     ($function:ident $arguments:tt) => {
-        $crate::driver::code!($function $arguments).and_then(|code| {
+        $crate::driver::library::code!($function $arguments).and_then(|code| {
             match code == cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_READY as u32 {
                 true => Ok(false),
-                false => $crate::driver::check(code, stringify!($function)).map(|()| true),
+                false => $crate::driver::library::check(code, stringify!($function)).map(|()| true),
             }
         })
     };
@@ -88,9 +91,8 @@ pub fn gpu_count() -> Result<usize> {
         }
         let mut count = 0;
         let counted = call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count)));
-        counted
-            .map(|()| count as usize)
-            .map_err(|error| CudaError(format!("there is no usable GPU: {error}")))
+        counted.map_err(|error| CudaError(format!("there is no usable GPU: {error}")))?;
+        Ok(count as usize)
     };
     GPUS.get_or_init(start).clone()
 }

@@ -7,35 +7,32 @@ use cudarc::driver::sys::{CUstream, CUstream_flags};
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclUniqueId};
 
 use super::library::{LEAST_VERSION, Library};
-use crate::driver::{call, query};
-use crate::{EXCHANGE_BYTES, Gpu, Result, Transfer};
+use crate::device::{EXCHANGE_BYTES, Transfer};
+use crate::driver::context::Context;
+use crate::driver::library::{call, query};
+use crate::error::Result;
 
-/// What is null has not been made.
+/// A handle or address is null until `join` has created it.
 pub(super) struct Comm {
-    gpu: &'static Gpu,
+    context: Context,
     library: &'static Library,
-    /// It never moves or goes, since older releases write here after their call has returned.
+    /// It is leaked, since older releases of NCCL write here after their call has returned.
     handle: *mut ncclComm_t,
     stream: CUstream,
-    /// The outbox, and then the inbox.
+    /// The device address of the outbox, which the inbox follows.
     pub(super) buffers: u64,
 }
 
 impl Comm {
-    pub(super) fn new(gpu: &'static Gpu, library: &'static Library) -> Self {
-        Self {
-            gpu,
-            library,
-            handle: Box::into_raw(Box::new(null_mut())),
-            stream: null_mut(),
-            buffers: 0,
-        }
+    pub(super) fn new(context: Context, library: &'static Library) -> Self {
+        let handle = Box::into_raw(Box::new(null_mut()));
+        Self { context, library, handle, stream: null_mut(), buffers: 0 }
     }
 
     pub(super) fn join(&mut self, id: ncclUniqueId, rank: usize, size: usize) -> Result<()> {
-        let Self { gpu, library, handle, stream, buffers } = self;
+        let Self { context, library, handle, stream, buffers } = self;
         // SAFETY: the outputs are ours. The settings are numbers and pointers, so zeros are valid.
-        gpu.enter(|| unsafe {
+        context.enter(|| unsafe {
             call!(cuMemAlloc_v2(buffers, 2 * EXCHANGE_BYTES))?;
             call!(cuStreamCreate(stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
             // The settings as the oldest release had them, which end with `blocking`. NCCL takes
@@ -59,7 +56,7 @@ impl Comm {
             [0, EXCHANGE_BYTES].map(|at| (self.buffers as usize + at) as *mut c_void);
         let (library, byte, stream) = (self.library, ncclDataType_t::ncclUint8, self.stream.cast());
         // SAFETY: the handles are live, and the buffers outlast the communicator.
-        self.gpu.enter(|| unsafe {
+        self.context.enter(|| unsafe {
             let comm = *self.handle;
             library.check((library.group_start)(), "ncclGroupStart")?;
             let sent =
@@ -76,7 +73,7 @@ impl Comm {
 
     pub(super) fn is_done(&self) -> Result<bool> {
         // SAFETY: the handles are live, and the output is a local.
-        self.gpu.enter(|| unsafe {
+        self.context.enter(|| unsafe {
             let (library, mut status) = (self.library, 0);
             library.check((library.status)(*self.handle, &mut status), "ncclCommGetAsyncError")?;
             // While a group is in progress, it is not in the stream yet.
@@ -89,7 +86,7 @@ impl Comm {
 /// buffers may still be in use, and are leaked.
 impl Drop for Comm {
     fn drop(&mut self) {
-        let Self { gpu, library, handle, stream, buffers } = *self;
+        let Self { context, library, handle, stream, buffers } = *self;
         // SAFETY: each handle is live unless it is null, and this is its last use.
         let free = || unsafe {
             if !(*handle).is_null() {
@@ -101,6 +98,6 @@ impl Drop for Comm {
             }
             if buffers == 0 { Ok(()) } else { call!(cuMemFree_v2(buffers)) }
         };
-        gpu.enter(free).ok();
+        context.enter(free).ok();
     }
 }

@@ -10,13 +10,13 @@ use cudarc::nccl::sys::{
     cudaStream_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclResult_t, ncclUniqueId,
 };
 
-use crate::{CudaError, Result};
+use crate::error::{CudaError, Result};
 
 const PATH_VARIABLE: &str = "SHARDKEEP_NCCL_LIBRARY";
 /// The first release whose calls need not block, which a deadline depends on.
 pub(super) const LEAST_VERSION: c_int = 21400;
 
-/// A result. Later releases add codes, which cudarc's enum must not be made to hold.
+/// A result code. It is an integer because later releases add codes that cudarc's enum lacks.
 pub(super) type Code = u32;
 
 macro_rules! functions {
@@ -57,7 +57,7 @@ functions! {
 
 pub(crate) fn library() -> Result<&'static Library> {
     static LOADED: OnceLock<Library> = OnceLock::new();
-    // A failure is not kept, since the program may load the library later.
+    // A failure is not cached, since the program may load the library later.
     LOADED.get().map_or_else(|| load().map(|library| LOADED.get_or_init(|| library)), Ok)
 }
 
@@ -73,10 +73,8 @@ fn load() -> Result<Library> {
     // SAFETY: what has these names is taken to be NCCL.
     let library = unsafe {
         let loaded = names.iter().find_map(|name| libloading::Library::new(name).ok());
-        loaded
-            .ok_or("it cannot be loaded".into())
-            .and_then(|it| Library::bind(it))
-            .map_err(unusable)?
+        let loaded = loaded.ok_or_else(|| unusable("it cannot be loaded".into()))?;
+        Library::bind(loaded).map_err(unusable)?
     };
     match library.release() {
         version @ ..LEAST_VERSION => Err(unusable(format!("its version is {version}"))),
@@ -92,11 +90,11 @@ impl Library {
         version
     }
 
-    /// Whether a call has finished. It may also be in progress.
+    /// Whether a call has finished (true) or is still in progress (false). Other codes are errors.
     pub(super) fn check(&self, code: Code, what: &str) -> Result<bool> {
-        if code == ncclResult_t::ncclSuccess as Code || code == ncclResult_t::ncclInProgress as Code
-        {
-            return Ok(code == ncclResult_t::ncclSuccess as Code);
+        let is_finished = code == ncclResult_t::ncclSuccess as Code;
+        if is_finished || code == ncclResult_t::ncclInProgress as Code {
+            return Ok(is_finished);
         }
         // SAFETY: both give static strings, and the second ignores its communicator.
         let [kind, detail] = unsafe {

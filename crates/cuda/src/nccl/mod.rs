@@ -1,7 +1,7 @@
 //! A private NCCL communicator, on a thread of its own.
 //!
 //! NCCL keeps state for each thread, which the job's own calls must not inherit, and a call that
-//! hangs must not take the caller with it. NCCL only ever touches two buffers of ours, so an abort
+//! hangs must not block the caller. NCCL only ever touches two buffers of ours, so an abort
 //! leaves nothing that could still write to the job's tensors.
 
 mod comm;
@@ -18,9 +18,11 @@ use library::Library;
 pub(crate) use library::library;
 pub(crate) use settings::check_nonblocking;
 
-use crate::{CudaError, Device, EXCHANGE_BYTES, Fabric, Gpu, Pending, Result, Transfer};
+use crate::device::{Device, EXCHANGE_BYTES, NcclGroup, Pending, Transfer};
+use crate::driver::context::Context;
+use crate::error::{CudaError, Result};
 
-/// An abort that takes longer goes on without the caller.
+/// How long dropping a group waits for its abort, which then continues in the background.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The version of the NCCL that would be used, as in 22203. It needs no driver.
@@ -28,33 +30,39 @@ pub fn nccl_version() -> Result<i32> {
     library().map(Library::release)
 }
 
-pub(crate) fn new_id(gpu: &Gpu) -> Result<Vec<u8>> {
+pub(crate) fn new_id(context: Context) -> Result<Vec<u8>> {
     let (library, mut id) = (library()?, ncclUniqueId { internal: [0; 128] });
     // SAFETY: the output is a local.
-    gpu.enter(|| library.check(unsafe { (library.unique_id)(&mut id) }, "ncclGetUniqueId"))?;
+    context.enter(|| library.check(unsafe { (library.unique_id)(&mut id) }, "ncclGetUniqueId"))?;
     Ok(id.internal.iter().map(|byte| byte.to_ne_bytes()[0]).collect())
 }
 
 pub(crate) struct Nccl {
-    gpu: &'static Gpu,
+    gpu: &'static dyn Device,
     /// Closing it makes the thread abort.
     requests: Option<Sender<[Transfer; 2]>>,
-    /// For the start and for each exchange, the address of the buffers.
+    /// The result of the join and of each exchange. A success holds the address of the buffers.
     outcomes: Receiver<Result<usize>>,
     buffers: usize,
     is_pending: bool,
 }
 
 impl Nccl {
-    pub(crate) fn join(gpu: &'static Gpu, id: &[u8], rank: usize, size: usize) -> Result<Self> {
+    pub(crate) fn join(
+        gpu: &'static dyn Device,
+        context: Context,
+        id: &[u8],
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
         let id: [u8; 128] =
             id.try_into().map_err(|_| CudaError("NCCL's id is malformed".into()))?;
         let (id, library) = (ncclUniqueId { internal: id.map(|byte| byte as _) }, library()?);
         let ((requests, inbox), (outbox, outcomes)) = (channel(), channel());
         let serve = move || {
-            let mut comm = Comm::new(gpu, library);
+            let mut comm = Comm::new(context, library);
             let mut begun = comm.join(id, rank, size);
-            while let Some(outcome) = finish(&comm, begun, &inbox) {
+            while let Some(outcome) = poll_to_end(&comm, begun, &inbox) {
                 outbox.send(outcome.clone().map(|()| comm.buffers as usize)).ok();
                 let Ok([send, receive]) = inbox.recv() else { break };
                 begun = outcome.and_then(|()| comm.exchange(send, receive));
@@ -66,8 +74,8 @@ impl Nccl {
     }
 }
 
-/// Polls what has `begun` to its end. `None` if the fabric is dropped meanwhile.
-fn finish(
+/// Polls the operation that has `begun` until it ends. `None` if the group is dropped meanwhile.
+fn poll_to_end(
     comm: &Comm,
     begun: Result<()>,
     requests: &Receiver<[Transfer; 2]>,
@@ -98,7 +106,7 @@ impl Pending for Nccl {
     }
 }
 
-impl Fabric for Nccl {
+impl NcclGroup for Nccl {
     fn device(&self) -> &'static dyn Device {
         self.gpu
     }

@@ -1,4 +1,4 @@
-//! The one setting of NCCL's that overrides ours.
+//! Detecting the one NCCL setting that overrides our configuration.
 //!
 //! `NCCL_COMM_BLOCKING=1` makes every communicator of the process block. NCCL allows no abort while
 //! a thread is inside a call, so a lost rank would hold our thread and its GPU memory for good.
@@ -6,7 +6,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::{CudaError, Result};
+use crate::error::{CudaError, Result};
 
 const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 

@@ -4,7 +4,8 @@ use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
 
 use super::Value;
-use crate::{FormatError, Result, ensure, invalid, printable};
+use crate::error::{FormatError, Result, ensure, invalid};
+use crate::path::printable;
 
 /// Reads `value` as a `T`.
 pub fn from_value<'a, T: Deserialize<'a>>(value: &'a Value) -> Result<T> {
@@ -28,7 +29,7 @@ impl<'a> IntoDeserializer<'a, FormatError> for &'a Value {
 impl Value {
     /// The number as an `f64`, if that is exact.
     fn exact_float(&self) -> Option<f64> {
-        match self.bare() {
+        match self.untagged() {
             Self::F32(bits) => Some(f32::from_bits(*bits).into()),
             Self::F64(bits) => Some(f64::from_bits(*bits)),
             Self::Int(number) if number.bits() <= 53 => {
@@ -70,7 +71,7 @@ impl<'a> Deserializer<'a> for &'a Value {
     }
 
     fn deserialize_f32<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
-        if matches!(self.bare(), Value::Int(_) | Value::F64(_)) {
+        if matches!(self.untagged(), Value::Int(_) | Value::F64(_)) {
             let fits = |wide: f64| wide.is_nan() || f64::from(wide as f32) == wide;
             ensure!(self.exact_float().is_some_and(fits), "{self} would lose bits as an f32");
         }
@@ -78,7 +79,7 @@ impl<'a> Deserializer<'a> for &'a Value {
     }
 
     fn deserialize_f64<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
-        if matches!(self.bare(), Value::Int(_)) {
+        if matches!(self.untagged(), Value::Int(_)) {
             ensure!(self.exact_float().is_some(), "{self} would lose bits as an f64");
         }
         self.deserialize_any(visitor)
@@ -87,7 +88,7 @@ impl<'a> Deserializer<'a> for &'a Value {
     fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
         match self {
             Value::None => visitor.visit_none(),
-            Value::Tuple(items) if self.looks_absent() => visitor.visit_some(&items[0]),
+            Value::Tuple(items) if self.resembles_none() => visitor.visit_some(&items[0]),
             other => visitor.visit_some(other),
         }
     }

@@ -1,18 +1,22 @@
 //! Plain values: what a state holds besides tensors.
 
-mod de;
-mod ser;
+pub(crate) mod de;
+pub(crate) mod ser;
 
 use std::fmt;
 
 use num_bigint::BigInt;
 use prost::Message;
 
-pub use de::from_value;
-pub use ser::to_value;
+use crate::checksum::checksum;
+use crate::error::{Result, ensure, invalid};
+use crate::path::printable;
+use crate::proto::{self, value::Kind};
 
-use crate::wire::proto::{self, value::Kind};
-use crate::{MAX_VALUE_BYTES, MAX_VALUE_DEPTH, Result, checksum, ensure, invalid, printable};
+/// The deepest nesting of a value.
+pub const MAX_VALUE_DEPTH: usize = 48;
+/// The largest encoded value, in bytes.
+pub const MAX_VALUE_BYTES: usize = 1 << 30;
 
 /// A value of any type. Floats are kept as their bits.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -72,13 +76,13 @@ impl Value {
     }
 
     /// The value without its tags.
-    fn bare(&self) -> &Self {
-        if let Self::Tagged(_, value) = self { value.bare() } else { self }
+    fn untagged(&self) -> &Self {
+        if let Self::Tagged(_, value) = self { value.untagged() } else { self }
     }
 
     /// The number, if this is an integer that fits.
     pub fn as_u64(&self) -> Option<u64> {
-        match self.bare() {
+        match self.untagged() {
             Self::Int(number) => number.try_into().ok(),
             _ => None,
         }
@@ -86,9 +90,9 @@ impl Value {
 
     /// `Some(x)` is stored as `x`, as Python would have it. Where `x` could be taken for `None`,
     /// it is wrapped in a tuple of one, and these are the values that need it.
-    fn looks_absent(&self) -> bool {
+    fn resembles_none(&self) -> bool {
         match self {
-            Self::Tuple(items) => matches!(&items[..], [only] if only.looks_absent()),
+            Self::Tuple(items) => matches!(&items[..], [only] if only.resembles_none()),
             other => *other == Self::None,
         }
     }

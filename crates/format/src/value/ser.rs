@@ -6,7 +6,7 @@
 use serde::ser::{self, Serialize};
 
 use super::{Value, check_depth};
-use crate::{FormatError, Result, invalid};
+use crate::error::{FormatError, Result, invalid};
 
 /// The value of `item`.
 pub fn to_value<T: Serialize + ?Sized>(item: &T) -> Result<Value> {
@@ -19,27 +19,30 @@ impl ser::Error for FormatError {
     }
 }
 
+/// The name of an enum's variant.
+type Name = &'static str;
+
 #[derive(Clone, Copy)]
 struct Serializer {
     depth: usize,
 }
 
 impl Serializer {
-    fn open(self, close: fn(Vec<Value>) -> Value, variant: Option<&'static str>) -> Result<Open> {
+    fn open(self, close: fn(Vec<Value>) -> Value, variant: Option<Name>) -> Result<Container> {
         check_depth(self.depth)?;
-        Ok(Open { inner: Self { depth: self.depth + 1 }, items: Vec::new(), close, variant })
+        Ok(Container { inner: Self { depth: self.depth + 1 }, items: Vec::new(), close, variant })
     }
 }
 
 /// A container that is being filled. A map's items are its keys and values in turn.
-struct Open {
+struct Container {
     inner: Serializer,
     items: Vec<Value>,
     close: fn(Vec<Value>) -> Value,
-    variant: Option<&'static str>,
+    variant: Option<Name>,
 }
 
-impl Open {
+impl Container {
     fn push<T: Serialize + ?Sized>(&mut self, item: &T) -> Result<()> {
         self.items.push(item.serialize(self.inner)?);
         Ok(())
@@ -55,21 +58,27 @@ impl Open {
 }
 
 macro_rules! scalars {
-    ($($method:ident($item:ident: $type:ty) => $value:expr;)+) => {
-        $(fn $method(self, $item: $type) -> Result<Value> { Ok($value) })+
+    ($($method:ident($($name:tt: $type:ty),*) => $value:expr;)+) => {
+        $(fn $method(self, $($name: $type),*) -> Result<Value> { Ok($value) })+
+    };
+}
+
+macro_rules! openers {
+    ($($method:ident($($name:tt: $type:ty),*) => $close:expr, $variant:expr;)+) => {
+        $(fn $method(self, $($name: $type),*) -> Result<Container> { self.open($close, $variant) })+
     };
 }
 
 impl ser::Serializer for Serializer {
     type Ok = Value;
     type Error = FormatError;
-    type SerializeSeq = Open;
-    type SerializeTuple = Open;
-    type SerializeTupleStruct = Open;
-    type SerializeTupleVariant = Open;
-    type SerializeMap = Open;
-    type SerializeStruct = Open;
-    type SerializeStructVariant = Open;
+    type SerializeSeq = Container;
+    type SerializeTuple = Container;
+    type SerializeTupleStruct = Container;
+    type SerializeTupleVariant = Container;
+    type SerializeMap = Container;
+    type SerializeStruct = Container;
+    type SerializeStructVariant = Container;
 
     scalars! {
         serialize_bool(flag: bool) => Value::Bool(flag);
@@ -88,24 +97,15 @@ impl ser::Serializer for Serializer {
         serialize_char(character: char) => Value::Text(character.into());
         serialize_str(text: &str) => Value::Text(text.to_owned());
         serialize_bytes(bytes: &[u8]) => Value::Bytes(bytes.to_vec());
-        serialize_unit_struct(_name: &'static str) => Value::Tuple(Vec::new());
-    }
-
-    fn serialize_none(self) -> Result<Value> {
-        Ok(Value::None)
+        serialize_none() => Value::None;
+        serialize_unit() => Value::None;
+        serialize_unit_struct(_: &str) => Value::Tuple(Vec::new());
+        serialize_unit_variant(_: &str, _: u32, name: &str) => Value::Text(name.to_owned());
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, item: &T) -> Result<Value> {
         let value = item.serialize(self)?;
-        Ok(if value.looks_absent() { Value::Tuple(vec![value]) } else { value })
-    }
-
-    fn serialize_unit(self) -> Result<Value> {
-        Ok(Value::None)
-    }
-
-    fn serialize_unit_variant(self, _: &'static str, _: u32, name: &'static str) -> Result<Value> {
-        self.serialize_str(name)
+        Ok(if value.resembles_none() { Value::Tuple(vec![value]) } else { value })
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, item: &T) -> Result<Value> {
@@ -125,50 +125,20 @@ impl ser::Serializer for Serializer {
         map.finish()
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Open> {
-        self.open(Value::List, None)
-    }
-
-    fn serialize_tuple(self, _: usize) -> Result<Open> {
-        self.open(Value::Tuple, None)
-    }
-
-    fn serialize_tuple_struct(self, _: &'static str, _: usize) -> Result<Open> {
-        self.open(Value::Tuple, None)
-    }
-
-    fn serialize_tuple_variant(
-        self,
-        _: &str,
-        _: u32,
-        name: &'static str,
-        _: usize,
-    ) -> Result<Open> {
-        self.open(Value::Tuple, Some(name))
-    }
-
-    fn serialize_map(self, _: Option<usize>) -> Result<Open> {
-        self.open(Value::map_of, None)
-    }
-
-    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Open> {
-        self.open(Value::map_of, None)
-    }
-
-    fn serialize_struct_variant(
-        self,
-        _: &str,
-        _: u32,
-        name: &'static str,
-        _: usize,
-    ) -> Result<Open> {
-        self.open(Value::map_of, Some(name))
+    openers! {
+        serialize_seq(_: Option<usize>) => Value::List, None;
+        serialize_tuple(_: usize) => Value::Tuple, None;
+        serialize_tuple_struct(_: &str, _: usize) => Value::Tuple, None;
+        serialize_tuple_variant(_: &str, _: u32, name: Name, _: usize) => Value::Tuple, Some(name);
+        serialize_map(_: Option<usize>) => Value::map_of, None;
+        serialize_struct(_: &str, _: usize) => Value::map_of, None;
+        serialize_struct_variant(_: &str, _: u32, name: Name, _: usize) => Value::map_of, Some(name);
     }
 }
 
 macro_rules! containers {
     ($($kind:ident: $($method:ident($($key:ident)?)),+;)+) => {$(
-        impl ser::$kind for Open {
+        impl ser::$kind for Container {
             type Ok = Value;
             type Error = FormatError;
 

@@ -6,18 +6,24 @@ use shardkeep_layout::{
     Cut, Dims, Distribution, FlatCut, Mesh, Part, Placement, Region, Rule, Spread,
 };
 
-use super::{checksum_from_wire, proto};
-use crate::{
-    Array, Attribute, Catalog, ChunkKey, Commit, Content, DType, DataFile, Framework, Key, Leaf,
-    Manifest, Owners, PerRank, Reason, Result, SaveId, Stack, Value, ensure, invalid,
+use crate::catalog::{
+    Array, Attribute, Catalog, Content, Framework, Leaf, Owners, PerRank, Reason, Stack,
 };
+use crate::checksum::checksum_from_wire;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, invalid};
+use crate::index::{ChunkKey, DataFile};
+use crate::manifest::{Commit, Manifest, SaveId};
+use crate::path::Key;
+use crate::proto;
+use crate::value::Value;
 
-pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
+pub(super) fn manifest(message: proto::Manifest) -> Result<Manifest> {
     let meshes = all(message.meshes, mesh)?;
     let layouts = all(message.layouts, |it| layout(it, &meshes).map(Arc::new))?;
     let arrays = all(message.arrays, |it| array(it, &layouts))?;
     Ok(Manifest {
-        commit: decode_commit(message.commit)?,
+        commit: commit(message.commit)?,
         catalog: Catalog {
             world_size: message.world_size as usize,
             mesh: listed(&meshes, message.mesh, "mesh")?.clone(),
@@ -31,23 +37,15 @@ pub(crate) fn decode(message: proto::Manifest) -> Result<Manifest> {
     })
 }
 
-pub(crate) fn decode_commit(commit: Option<proto::Commit>) -> Result<Commit> {
-    let proto::Commit {
-        generation,
-        nonce,
-        time_ms,
-        run_generation,
-        sequence,
-        metric,
-        higher_is_better,
-    } = required(commit, "commit")?;
+pub(super) fn commit(wire: Option<proto::Commit>) -> Result<Commit> {
+    let wire = required(wire, "commit")?;
     Ok(Commit {
-        id: SaveId { generation, nonce },
-        time_ms,
-        run_generation,
-        sequence,
-        metric,
-        higher_is_better,
+        id: SaveId { generation: wire.generation, nonce: wire.nonce },
+        time_ms: wire.time_ms,
+        run_generation: wire.run_generation,
+        sequence: wire.sequence,
+        metric: wire.metric,
+        higher_is_better: wire.higher_is_better,
     })
 }
 

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use shardkeep_layout::{Cut, Distribution, Mesh, Part, Placement, Rule};
 
-use super::proto;
-use crate::{
-    Array, Attribute, Content, DataFile, Framework, Key, Leaf, Manifest, Owners, Reason, Result,
-    Stack,
-};
+use crate::catalog::{Array, Attribute, Catalog, Content, Framework, Leaf, Owners, Reason, Stack};
+use crate::error::Result;
+use crate::index::DataFile;
+use crate::manifest::Manifest;
+use crate::path::Key;
+use crate::proto;
 
 #[derive(Default)]
 struct Tables<'a> {
@@ -17,8 +18,9 @@ struct Tables<'a> {
     layouts: HashMap<&'a Distribution, u32>,
 }
 
-pub(crate) fn encode(manifest: &Manifest) -> Result<proto::Manifest> {
+pub(super) fn manifest(manifest: &Manifest) -> Result<proto::Manifest> {
     let Manifest { commit, catalog, files } = manifest;
+    let Catalog { leaves, arrays, attributes, .. } = catalog;
     let mut tables = Tables::default();
     Ok(proto::Manifest {
         commit: Some(proto::Commit {
@@ -33,15 +35,11 @@ pub(crate) fn encode(manifest: &Manifest) -> Result<proto::Manifest> {
         world_size: catalog.world_size as u32,
         mesh: tables.mesh(&catalog.mesh),
         step: catalog.step,
-        leaves: catalog.leaves.iter().map(|leaf| tables.leaf(leaf)).collect::<Result<_>>()?,
-        arrays: catalog.arrays.iter().map(|array| tables.array(array)).collect(),
+        leaves: leaves.iter().map(|leaf| tables.leaf(leaf)).collect::<Result<_>>()?,
+        arrays: arrays.iter().map(|array| tables.array(array)).collect(),
         files: files.iter().map(file).collect(),
         metadata: catalog.metadata.clone(),
-        attributes: catalog
-            .attributes
-            .iter()
-            .map(|it| tables.attribute(it))
-            .collect::<Result<_>>()?,
+        attributes: attributes.iter().map(|it| tables.attribute(it)).collect::<Result<_>>()?,
         ..tables.message
     })
 }

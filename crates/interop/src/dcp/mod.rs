@@ -6,6 +6,3 @@ mod write;
 
 pub(crate) use read::read;
 pub(crate) use write::arrange;
-
-pub(crate) const METADATA: &str = ".metadata";
-pub(crate) const SUFFIX: &str = ".distcp";

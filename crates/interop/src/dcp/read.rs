@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use shardkeep::{Error, ErrorKind, Key, KeyPath, Region, Result};
-use shardkeep_format::{Value, printable};
-use shardkeep_layout::{Dims, MAX_RANKS};
+use shardkeep_core::{Error, ErrorExt, Result};
+use shardkeep_format::{Key, KeyPath, Value, printable};
+use shardkeep_layout::{Dims, MAX_RANKS, Region};
 
-use super::METADATA;
-use crate::foreign::{Builder, Piece, Stretch, Tensor};
+use crate::files::unsupported;
+use crate::foreign::{Builder, Piece, Tensor};
+use crate::names::DCP_METADATA;
 use crate::torch;
 use crate::tree::{Tree, as_text};
 
@@ -19,38 +20,26 @@ type Index = (String, Option<Dims>);
 type Place<'a> = (&'a str, u64, u64);
 
 pub(crate) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Result<()> {
-    let path = &folder.join(METADATA);
-    if !names.iter().any(|name| name == METADATA) {
-        return Err(match names.iter().any(|name| name.ends_with(METADATA)) {
-            true => Error::new(
-                ErrorKind::Unsupported,
-                "each rank has metadata of its own; save it with `use_collectives=True`",
-            )
-            .about(folder.display()),
-            false => Error::damaged(
-                folder,
-                format!(
-                    "{METADATA} is missing, so the save did not finish or a copy left out hidden files"
-                ),
-            ),
-        });
+    let path = &folder.join(DCP_METADATA);
+    if !names.iter().any(|name| name == DCP_METADATA) {
+        if names.iter().any(|name| name.ends_with(DCP_METADATA)) {
+            let why = "each rank has metadata of its own; save it with `use_collectives=True`";
+            return Err(unsupported(folder, why));
+        }
+        let cause = "the save did not finish or a copy left out hidden files";
+        return Err(Error::damaged(folder, format!("{DCP_METADATA} is missing, so {cause}")));
     }
     let metadata = torch::read_pickle(builder, path)?;
-    // They are about DCP's own classes.
+    // The notes so far are about DCP's own classes, which do not concern the user.
     builder.notes.clear();
     let malformed = || Error::damaged(path, "it is not what DCP writes");
-    let (leaves, stored) = metadata
-        .get("state_dict_metadata")
-        .zip(metadata.get("storage_data"))
-        .ok_or_else(malformed)?;
-    if stored
-        .entries()
-        .iter()
-        .any(|it| it.1.get("transform_descriptors").is_some_and(|all| !all.items().is_empty()))
-    {
+    let leaves = metadata.get("state_dict_metadata").ok_or_else(malformed)?;
+    let stored = metadata.get("storage_data").ok_or_else(malformed)?;
+    let mut transforms = stored.entries().iter().filter_map(|it| it.1.get("transform_descriptors"));
+    if transforms.any(|all| !all.items().is_empty()) {
         let why =
             "its items are compressed or otherwise transformed; save it with no `_extensions`";
-        return Err(Error::new(ErrorKind::Unsupported, why).about(folder.display()));
+        return Err(unsupported(folder, why));
     }
     let mut places: HashMap<_, _> =
         stored.entries().iter().map(place).collect::<Option<_>>().ok_or_else(malformed)?;
@@ -72,50 +61,36 @@ pub(crate) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Re
     let mut items = HashMap::new();
     for of_file in wanted.chunk_by(|a, b| a.0.0 == b.0.0) {
         let (file_name, file_path) = (of_file[0].0.0, Builder::beside(path, of_file[0].0.0)?);
-        let rank = file_name
-            .strip_prefix("__")
-            .and_then(|it| it.split('_').next()?.parse().ok())
-            .filter(|&it| it < MAX_RANKS);
+        let rank = file_name.strip_prefix("__").and_then(|it| it.split('_').next()?.parse().ok());
+        let rank = rank.filter(|&it| it < MAX_RANKS).unwrap_or(0);
         let (file, whole) = builder.open(&file_path)?;
         for ((_, offset, len), index) in of_file {
-            if offset.saturating_add(*len) > whole.len {
-                let what = format!(
-                    "it is cut short at {} bytes, before the end of {}",
-                    whole.len,
-                    printable(&index.0)
-                );
+            let Some(range) = whole.checked_slice(*offset, *len) else {
+                let (size, name) = (whole.len, printable(&index.0));
+                let what = format!("it is cut short at {size} bytes, before the end of {name}");
                 return Err(Error::damaged(&file_path, what));
-            }
-            let item = torch::read(
-                builder,
-                &*file,
-                Stretch { offset: *offset, len: *len, ..whole },
-                &index.0,
-            )?;
-            items.insert(index.clone(), (rank.unwrap_or(0), item));
+            };
+            let item = torch::read(builder, &*file, range, &index.0)?;
+            items.insert(index.clone(), (rank, item));
         }
     }
 
     let paths: HashMap<_, _> =
         metadata.get("planner_data").into_iter().flat_map(Tree::named).collect();
     for (name, entry) in leaves.named() {
-        let leaf = paths
-            .get(name)
-            .and_then(|keys| key_path(keys))
-            .filter(|it| it.name() == name)
-            .unwrap_or(name.into());
+        let leaf = paths.get(name).and_then(|keys| key_path(keys));
+        let leaf = leaf.filter(|it| it.name() == name).unwrap_or(name.into());
         let mut item =
             |offset: Option<&[usize]>| items.remove(&(name.to_owned(), offset.map(Into::into)));
         match chunks(entry).flatten() {
             None => builder.add(leaf, &item(None).ok_or_else(malformed)?.1)?,
             Some(regions) => {
-                let misfit = || {
-                    Error::damaged(
-                        folder,
-                        format!("the parts of {leaf} are not those that {METADATA} lists"),
-                    )
+                let Some(tensor) = join(entry, regions, item) else {
+                    let what =
+                        format!("the parts of {leaf} are not those that {DCP_METADATA} lists");
+                    return Err(Error::damaged(folder, what));
                 };
-                builder.tensor(leaf.clone(), &join(entry, regions, item).ok_or_else(misfit)?)?;
+                builder.tensor(leaf, &tensor)?;
             }
         }
     }
@@ -131,7 +106,8 @@ fn place((index, place): &(Value, Tree<Tensor>)) -> Option<(Index, Place<'_>)> {
     ))
 }
 
-/// A tensor's chunks that have elements. An empty one may claim the offset of another.
+/// Returns `None` if `entry` is malformed, and `Some(None)` if it is not a tensor. Empty chunks
+/// are left out, because one may have the same offset as another chunk.
 fn chunks(entry: &Tree<Tensor>) -> Option<Option<Vec<Region>>> {
     let Some(chunks) = entry.get("chunks") else { return Some(None) };
     let region = |chunk: &Tree<Tensor>| {
@@ -147,11 +123,8 @@ fn join(
     mut item: impl FnMut(Option<&[usize]>) -> Option<(usize, Tree<Tensor>)>,
 ) -> Option<Tensor> {
     let properties = entry.get("properties")?;
-    let Tree::Value(Value::Tagged(_, name)) =
-        properties.items().first().or(properties.get("dtype"))?
-    else {
-        return None;
-    };
+    let dtype = properties.items().first().or(properties.get("dtype"))?;
+    let Tree::Value(Value::Tagged(_, name)) = dtype else { return None };
     let (dtype, shape) = (torch::dtype_named(as_text(name)?)?, entry.get("size")?.dims()?);
     shardkeep_layout::element_count(&shape).ok()?;
     let piece = |region: Region| {
@@ -160,17 +133,11 @@ fn join(
             item.tensor().filter(|it| it.dtype == dtype && it.shape[..] == *region.shape())?;
         Some(Piece { region, rank, ..chunk.pieces.first()?.clone() })
     };
-    Some(Tensor {
-        dtype,
-        shape,
-        is_numpy: false,
-        pieces: regions.into_iter().map(piece).collect::<Option<_>>()?,
-    })
+    let pieces = regions.into_iter().map(piece).collect::<Option<_>>()?;
+    Some(Tensor { dtype, shape, is_numpy: false, pieces })
 }
 
 fn key_path(keys: &Tree<Tensor>) -> Option<KeyPath> {
-    keys.items()
-        .iter()
-        .map(|key| key.text().map(Key::from).or(key.count().map(Key::ListItem)))
-        .collect()
+    let key = |key: &Tree<Tensor>| key.text().map(Key::from).or(key.count().map(Key::ListItem));
+    keys.items().iter().map(key).collect()
 }

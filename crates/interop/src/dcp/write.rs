@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use shardkeep::{Error, Region, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 use shardkeep_format::{Value, printable};
-use shardkeep_layout::Dims;
+use shardkeep_layout::{Dims, Region};
 
-use super::{METADATA, SUFFIX};
-use crate::export::{Item, OutputFile};
+use crate::names::{DCP_METADATA, DCP_SUFFIX};
+use crate::output::{Item, OutputFile};
 use crate::pickle::Writer;
 use crate::torch;
-use crate::tree::{Tree, as_text, number, text};
+use crate::tree::{Tree, key_name, number, tagged, text};
 
 /// DCP reads a chunk whole, however little of it a rank needs.
 const CHUNK_BYTES: u64 = 64 << 20;
@@ -30,22 +30,21 @@ struct Chunk {
     len: u64,
 }
 
-/// The data file and the metadata, and the tags of the values that lost their type.
+/// Returns the data file, the metadata file, and the tags of the values that lost their type.
 pub(crate) fn arrange(
     tree: &Tree<usize>,
     items: &[Item],
 ) -> Result<(Vec<OutputFile>, BTreeSet<String>)> {
     let (mut leaves, mut entries, mut names) = (Vec::new(), Vec::new(), HashSet::new());
     flatten(tree, Vec::new(), &mut leaves);
-    let (mut file, mut simplified) =
-        (OutputFile::new(format!("__0_0{SUFFIX}"), &[]), BTreeSet::new());
+    let mut file = OutputFile::new(format!("__0_0{DCP_SUFFIX}"), &[]);
+    let mut simplified = BTreeSet::new();
     for (keys, leaf) in leaves {
         let name = Vec::from_iter(keys.iter().map(key_name)).join(".");
         if !names.insert(name.clone()) {
-            return Err(Error::invalid(format!(
-                "the name {} is taken twice, which DCP does not allow",
-                printable(&name)
-            )));
+            let name = printable(&name);
+            let why = format!("the name {name} is taken twice, which DCP does not allow");
+            return Err(Error::invalid(why));
         }
         let mut append = |region, tree: &Tree<usize>, items: &[Item]| {
             let offset = file.size;
@@ -62,15 +61,11 @@ pub(crate) fn arrange(
         };
         entries.push(Entry { name, keys, tensor, chunks: chunks? });
     }
-    let metadata = OutputFile::new(METADATA, &metadata(&entries, &file.name)?);
+    let metadata = OutputFile::new(DCP_METADATA, &metadata(&entries, &file.name)?);
     Ok((vec![file, metadata], simplified))
 }
 
-fn key_name(key: &Value) -> String {
-    as_text(key).map_or_else(|| key.to_string(), str::to_owned)
-}
-
-/// As DCP does: it opens every map, and those lists that hold a map or a tensor.
+/// Flattens as DCP does: it descends into every map, and into lists that hold a map or a tensor.
 fn flatten(tree: &Tree<usize>, keys: Vec<Value>, leaves: &mut Vec<(Vec<Value>, Tree<usize>)>) {
     fn is_opened(tree: &Tree<usize>) -> bool {
         match tree {
@@ -109,13 +104,10 @@ fn cut(item: &Item) -> Vec<(Region, Item)> {
 }
 
 fn size(dims: &[usize]) -> Value {
-    Value::Tagged(
-        "torch.size".into(),
-        Value::Tuple(dims.iter().copied().map(number).collect()).into(),
-    )
+    tagged("torch.size", Value::Tuple(dims.iter().copied().map(number).collect()))
 }
 
-/// An instance of a dataclass whose fields are plain values.
+/// Writes an instance of a dataclass whose fields are plain values.
 fn record<const N: usize>(
     writer: &mut Writer,
     module: &str,
@@ -131,18 +123,10 @@ fn metadata(entries: &[Entry<'_>], file: &str) -> Result<Vec<u8>> {
     let mut writer = Writer::new();
     let fields = |it: &mut Writer| {
         it.text("state_dict_metadata")?;
-        it.dict(|it| {
-            entries
-                .iter()
-                .try_for_each(|entry| it.text(&entry.name).and_then(|()| describe(it, entry)))
-        })?;
+        it.dict(|it| entries.iter().try_for_each(|entry| describe(it, entry)))?;
         it.text("planner_data")?;
-        it.value(&Value::Map(
-            entries
-                .iter()
-                .map(|entry| (text(&entry.name), Value::Tuple(entry.keys.clone())))
-                .collect(),
-        ))?;
+        let keys = entries.iter().map(|it| (text(&it.name), Value::Tuple(it.keys.clone())));
+        it.value(&Value::Map(keys.collect()))?;
         it.text("storage_data")?;
         it.dict(|it| entries.iter().try_for_each(|entry| locate(it, entry, file)))?;
         it.values(&[text("storage_meta"), Value::None, text("version"), text("1.0.0")])
@@ -151,7 +135,9 @@ fn metadata(entries: &[Entry<'_>], file: &str) -> Result<Vec<u8>> {
     Ok(writer.finish())
 }
 
+/// Writes the entry's key and value in `state_dict_metadata`.
 fn describe(writer: &mut Writer, entry: &Entry<'_>) -> Result<()> {
+    writer.text(&entry.name)?;
     let Some(item) = entry.tensor else {
         return record(writer, CLASSES, "BytesStorageMetadata", []);
     };
@@ -163,12 +149,8 @@ fn describe(writer: &mut Writer, entry: &Entry<'_>) -> Result<()> {
         it.value(&Value::Bool(false))
     };
     let chunk = |it: &mut Writer, region: &Region| {
-        record(
-            it,
-            CLASSES,
-            "ChunkStorageMetadata",
-            [("offsets", size(region.offset())), ("sizes", size(region.shape()))],
-        )
+        let fields = [("offsets", size(region.offset())), ("sizes", size(region.shape()))];
+        record(it, CLASSES, "ChunkStorageMetadata", fields)
     };
     let fields = |it: &mut Writer| {
         it.text("properties")?;
@@ -184,12 +166,8 @@ fn describe(writer: &mut Writer, entry: &Entry<'_>) -> Result<()> {
 fn locate(writer: &mut Writer, entry: &Entry<'_>, file: &str) -> Result<()> {
     entry.chunks.iter().try_for_each(|Chunk { region, offset, len }| {
         let start = region.as_ref().map_or(Value::None, |it| size(it.offset()));
-        record(
-            writer,
-            CLASSES,
-            "MetadataIndex",
-            [("fqn", text(&entry.name)), ("offset", start), ("index", Value::None)],
-        )?;
+        let index = [("fqn", text(&entry.name)), ("offset", start), ("index", Value::None)];
+        record(writer, CLASSES, "MetadataIndex", index)?;
         let place =
             [("relative_path", text(file)), ("offset", number(*offset)), ("length", number(*len))];
         record(writer, "torch.distributed.checkpoint.filesystem", "_StorageInfo", place)

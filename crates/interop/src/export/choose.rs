@@ -1,51 +1,40 @@
-//! Which tensors and values an export has.
+//! Choosing the tensors and values that go into an export.
 
 use std::collections::HashMap;
 
-use shardkeep::internal::{Reader, Source, Team, select, some_of};
-use shardkeep::{Error, KeyPath, Region, Result};
+use shardkeep_core::{Call, Error, ErrorExt, Reader, Result, Source, some_of};
 use shardkeep_format::{Catalog, Content, Leaf, Reason, Value, can_cast};
-use shardkeep_layout::Dims;
+use shardkeep_layout::{Dims, Region};
 
-use super::{Export, Item, Target};
+use super::options::{Export, Target};
+use crate::output::{Chosen, Item};
 use crate::tree::Tree;
 
-pub(crate) struct Chosen {
-    /// Each is a value, or the number of an item. Tied tensors have the same number.
-    pub(crate) leaves: Vec<(KeyPath, Tree<usize>)>,
-    pub(crate) items: Vec<Item>,
-}
-
-/// Also returns notes on what the format cannot hold.
+/// Returns what to export, and notes on what the format cannot hold.
 pub(super) fn choose(
-    team: &Team<'_>,
+    call: &Call<'_>,
     source: &dyn Source,
     settings: &Export,
     target: Target,
 ) -> Result<(Chosen, Vec<String>)> {
-    let (catalog, reader) = (source.catalog(), Reader::new(source, team));
-    let (mut chosen, mut left_out, mut numbers) =
-        (Chosen { leaves: Vec::new(), items: Vec::new() }, Vec::new(), HashMap::new());
-    let leaves = select(catalog, settings.only.as_deref(), &[], &[])?;
-    let buffers = leaves.iter().filter(|leaf| settings.rank.is_none() && stand_in(leaf).is_some());
+    let (catalog, reader) = (source.catalog(), Reader::new(source, call.budget));
+    let (mut chosen, mut left_out, mut numbers) = (Chosen::default(), Vec::new(), HashMap::new());
+    let leaves = settings.selection().leaves(catalog)?;
+    let buffers =
+        leaves.iter().filter(|leaf| settings.rank.is_none() && default_rank(leaf).is_some());
     let buffers = some_of(buffers.map(|leaf| &leaf.path), ", ");
     let has_values = target != Target::Safetensors;
     for leaf in leaves {
         if let Some((array, region, shape)) = tensor_of(catalog, &leaf, settings.rank)? {
             let saved = catalog.arrays[array].dtype;
-            // A narrow count of an optimizer's steps would stop advancing.
+            // An optimizer's step count keeps its dtype, since in a narrow one it would stop
+            // advancing.
             let is_count = shape.is_empty() && leaf.path.name().rsplit('.').next() == Some("step");
             let dtype =
                 settings.dtype.filter(|&to| !is_count && can_cast(saved, to)).unwrap_or(saved);
             let number = *numbers.entry((array, region.clone())).or_insert_with(|| {
-                chosen.items.push(Item {
-                    array,
-                    region,
-                    shape,
-                    dtype,
-                    offset: 0,
-                    crc_places: Vec::new(),
-                });
+                let item = Item { array, region, shape, dtype, offset: 0, crc_places: Vec::new() };
+                chosen.items.push(item);
                 chosen.items.len() - 1
             });
             chosen.leaves.push((leaf.path, Tree::Tensor(number)));
@@ -75,7 +64,7 @@ fn value_of(
     leaf: &Leaf,
     rank: Option<usize>,
 ) -> Result<Option<Value>> {
-    let encoded = match (&leaf.content, rank.or(stand_in(leaf))) {
+    let encoded = match (&leaf.content, rank.or(default_rank(leaf))) {
         (Content::Value(value), _) => return Ok(Some(value.clone())),
         (&Content::LargeValue(array), _) => {
             Some((array, Region::whole(&catalog.arrays[array].shape)))
@@ -88,8 +77,8 @@ fn value_of(
     encoded.map(|(array, region)| reader.value(array, region)).transpose()
 }
 
-/// The rank whose copy of a buffer stands for all.
-fn stand_in(leaf: &Leaf) -> Option<usize> {
+/// For a buffer that differs by rank, the rank whose copy is exported by default.
+fn default_rank(leaf: &Leaf) -> Option<usize> {
     match &leaf.content {
         Content::PerRank(saved) if saved.reason == Reason::Buffer => {
             Some(saved.first_copies()[0].0.ranks[0])
@@ -105,7 +94,7 @@ fn tensor_of(
     rank: Option<usize>,
 ) -> Result<Option<(usize, Region, Dims)>> {
     let refuse = |why: String| Err(Error::invalid(why).about(&leaf.path));
-    let rank = rank.or(stand_in(leaf));
+    let rank = rank.or(default_rank(leaf));
     match (&leaf.content, rank) {
         (Content::Tensor(array), _) => {
             let shape = &catalog.arrays[*array].shape;

@@ -3,11 +3,15 @@
 use std::io;
 use std::path::Path;
 
-use shardkeep::{Error, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 use shardkeep_store::{Store, if_there};
 
-use super::{OutputFile, Target};
-use crate::{dcp, hub, safetensors};
+use super::options::Target;
+use crate::names::{
+    DCP_METADATA, DCP_SUFFIX, SAFETENSORS_FILE, SAFETENSORS_INDEX, SAFETENSORS_SUFFIX,
+};
+use crate::output::OutputFile;
+use crate::{files, hub};
 
 pub(super) struct Destination<'a> {
     pub(super) store: &'a dyn Store,
@@ -29,18 +33,18 @@ impl Destination<'_> {
     }
 
     /// Removes an earlier export's index, so that it never names a mix of two exports. Returns the
-    /// files to remove afterwards: that export's others, and those that pass `is_stale`.
-    pub(super) fn make_way(&self, is_stale: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-        let listed = if_there(crate::list(self.store, self.folder));
+    /// files to remove afterwards: the rest of that export, and those for which `is_stale` is true.
+    pub(super) fn remove_old_index(&self, is_stale: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let listed = if_there(files::list(self.store, self.folder));
         let mut names =
             listed.map_err(|error| Error::io("list", self.folder, error))?.unwrap_or_default();
         let (index, suffix, replaced) = match self.folder_format {
-            Some(Target::Dcp) => (dcp::METADATA, dcp::SUFFIX, names.clone()),
+            Some(Target::Dcp) => (DCP_METADATA, DCP_SUFFIX, names.clone()),
             Some(_) => {
-                let indexed = hub::read_index(self.store, &self.folder.join(safetensors::INDEX));
+                let indexed = hub::read_index(self.store, &self.folder.join(SAFETENSORS_INDEX));
                 let files =
-                    indexed.unwrap_or_default().into_values().chain([safetensors::LONE.into()]);
-                (safetensors::INDEX, safetensors::SUFFIX, files.collect())
+                    indexed.unwrap_or_default().into_values().chain([SAFETENSORS_FILE.into()]);
+                (SAFETENSORS_INDEX, SAFETENSORS_SUFFIX, files.collect())
             }
             None => ("", "", Vec::new()),
         };

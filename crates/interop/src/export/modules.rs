@@ -2,17 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use shardkeep::internal::select_attributes;
 use shardkeep_format::{Attribute, Catalog};
 
-use super::Export;
-use crate::tree::{MODULE, Modules, Tree, as_text};
+use super::options::Export;
+use crate::tree::{MODULE, Modules, Tree, key_name};
 
 type State = Tree<usize>;
 
-/// Each module goes to the innermost map that its name lies in, since a state dict is flat.
+/// Attaches each module's version to the innermost map whose name is a prefix of the module's,
+/// since a state dict is flat.
 pub(super) fn restore_modules(mut state: State, catalog: &Catalog, settings: &Export) -> State {
-    let mut attributes = select_attributes(catalog, settings.only.as_deref(), &[]);
+    let mut attributes = settings.selection().attributes(catalog);
     attributes.retain(|it| it.name == MODULE);
     // Where ranks differ, the one that --rank chose comes first, or else rank 0.
     let rank = settings.rank.unwrap_or(0);
@@ -48,8 +48,7 @@ fn each_map(tree: &mut State, name: &str, visit: &mut dyn FnMut(&str, &mut State
         }
         Tree::Map(entries) => {
             for (key, item) in entries {
-                let key = as_text(key).map_or_else(|| key.to_string(), str::to_owned);
-                each_map(item, &below(key), visit);
+                each_map(item, &below(key_name(key)), visit);
             }
             visit(name, tree);
         }

@@ -2,8 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use shardkeep::{Key, KeyPath};
-use shardkeep_format::Value;
+use shardkeep_format::{Key, KeyPath, Value};
 
 use crate::tree::{Tree, as_text, number, text};
 
@@ -23,7 +22,7 @@ fn below(leaves: Vec<(&[Key], &State)>) -> State {
         }
         children[position].1.push((rest, leaf));
     }
-    // A sequence from which something was left out keeps its positions, as a map.
+    // A sequence with missing items becomes a map, so that the others keep their positions.
     let is_all = |key: fn(usize) -> Key| {
         !children.is_empty() && (0..children.len()).all(|at| positions.contains_key(&key(at)))
     };
@@ -45,21 +44,17 @@ fn below(leaves: Vec<(&[Key], &State)>) -> State {
     Tree::Map(entries)
 }
 
-/// The Python package keeps an optimizer's hyperparameters for each name of each parameter, and
-/// torch has a list of groups, which name each parameter once.
+/// Converts an optimizer's hyperparameters to torch's form. The Python package stores them under
+/// every name of every parameter, while torch has a list of groups that name each parameter once.
 fn list_groups(optimizer: &mut Vec<(Value, State)>) {
-    let is_by_name = |it: &State| {
-        !it.entries().is_empty()
-            && it
-                .entries()
-                .iter()
-                .all(|it| it.1.get("lr").is_some() && it.1.named().all(|it| it.0 != "params"))
+    let is_settings = |it: &State| it.get("lr").is_some() && it.named().all(|it| it.0 != "params");
+    let is_by_name = |(key, groups): &(Value, State)| {
+        let entries = groups.entries();
+        *key == text("param_groups")
+            && !entries.is_empty()
+            && entries.iter().all(|it| is_settings(&it.1))
     };
-    let Some(groups_at) =
-        optimizer.iter().position(|it| it.0 == text("param_groups") && is_by_name(&it.1))
-    else {
-        return;
-    };
+    let Some(groups_at) = optimizer.iter().position(is_by_name) else { return };
     let (mut seen, mut aliases) = (HashSet::new(), Vec::new());
     match optimizer.iter_mut().find(|it| it.0 == text("state")) {
         Some((_, Tree::Map(state))) => state.retain(|(name, entry)| {
@@ -73,9 +68,8 @@ fn list_groups(optimizer: &mut Vec<(Value, State)>) {
         None => optimizer.push((text("state"), Tree::Map(Vec::new()))),
     }
     let mut groups = Vec::<(&State, Vec<State>)>::new();
-    for (name, settings) in
-        optimizer[groups_at].1.entries().iter().filter(|it| !aliases.contains(&it.0))
-    {
+    let by_name = optimizer[groups_at].1.entries();
+    for (name, settings) in by_name.iter().filter(|it| !aliases.contains(&it.0)) {
         match groups.iter_mut().find(|it| it.0 == settings) {
             Some(group) => group.1.push(name.clone().into()),
             None => groups.push((settings, vec![name.clone().into()])),
@@ -87,7 +81,8 @@ fn list_groups(optimizer: &mut Vec<(Value, State)>) {
     optimizer[groups_at].1 = Tree::List(groups.into_iter().map(group).collect());
 }
 
-/// DCP turns an optimizer's positions into text, under which torch would not find their state.
+/// Turns the keys of an optimizer's state back into integers. DCP stores these parameter indices
+/// as text, under which torch would not find their state.
 fn number_state(optimizer: &mut [(Value, State)]) {
     let groups =
         optimizer.iter().filter(|it| it.0 == text("param_groups")).flat_map(|it| it.1.items());
@@ -95,9 +90,8 @@ fn number_state(optimizer: &mut [(Value, State)]) {
         HashSet::<usize>::from_iter(groups.filter_map(|it| it.get("params")?.dims()).flatten());
     if let Some((_, Tree::Map(state))) = optimizer.iter_mut().find(|it| it.0 == text("state")) {
         for (key, _) in state {
-            if let Some(position) =
-                as_text(key).and_then(|it| it.parse().ok()).filter(|it| positions.contains(it))
-            {
+            let position = as_text(key).and_then(|it| it.parse().ok());
+            if let Some(position) = position.filter(|it| positions.contains(it)) {
                 *key = number(position);
             }
         }

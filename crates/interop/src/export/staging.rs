@@ -3,14 +3,14 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
-use shardkeep::internal::{Reader, Source, Team, batches};
-use shardkeep::{Error, Result};
+use shardkeep_core::{Call, Error, ErrorExt, Reader, Result, Source, batches};
 use shardkeep_store::is_absent;
 
-use super::Item;
 use super::destination::Destination;
 use super::windows::{Window, copy, windows};
-use crate::foreign::{Stretch, crcs};
+use crate::foreign::{ByteRange, crcs};
+use crate::names::partial_of;
+use crate::output::Item;
 
 /// The files under their temporary names.
 struct Staging<'a> {
@@ -18,33 +18,25 @@ struct Staging<'a> {
     nonce: u32,
 }
 
-/// Collective. The ranks share each file.
-pub(super) fn stage(team: &mut Team<'_>, source: &dyn Source, to: &Destination<'_>) -> Result<()> {
-    let (nonce, is_new) = team.on_first(|| {
+/// Writes the export to a file system. It is collective, and the ranks share each file.
+pub(super) fn stage(call: &mut Call<'_>, source: &dyn Source, to: &Destination<'_>) -> Result<()> {
+    let (nonce, is_new) = call.ranks.on_rank_zero(|| {
         let made = to.store.make_folder(to.folder);
         let is_new = made.map_err(|error| Error::io("create the folder", to.folder, error))?;
         Ok((RandomState::new().hash_one(std::process::id()) as u32, is_new))
     })?;
     let staging = Staging { to, nonce };
-    let outcome = team.on_first(|| staging.start()).and_then(|()| {
-        let share = to.files.iter().map(|file| file.size).sum::<u64>() / team.size() as u64;
-        let filled = team.as_one(share, |team| staging.fill(team, source));
-        team.vote(filled)?;
-        let crcs = staging.crcs(team)?;
-        team.on_first(|| staging.commit(&crcs))
+    let outcome = call.ranks.on_rank_zero(|| staging.start()).and_then(|()| {
+        let share = to.files.iter().map(|file| file.size).sum::<u64>() / call.size() as u64;
+        let filled = call.as_one_task(share, |call| staging.fill(call, source));
+        call.ranks.vote(filled)?;
+        let crcs = staging.crcs(call)?;
+        call.ranks.on_rank_zero(|| staging.commit(&crcs))
     });
-    if outcome.is_err() && team.rank() == 0 {
+    if outcome.is_err() && call.rank() == 0 {
         staging.discard(is_new);
     }
     outcome
-}
-
-/// For one of our temporary names, the file that it was to become and its export's nonce.
-pub(crate) fn partial_of(name: &str) -> Option<(&str, u32)> {
-    let (of, nonce) = name.strip_prefix('.')?.strip_suffix(".partial")?.rsplit_once('.')?;
-    // A temporary name starts with a dot, so macOS's companion of one starts with "._.".
-    let is_ours = nonce.len() == 8 && !name.starts_with("._.");
-    Some((of, u32::from_str_radix(nonce, 16).ok()?)).filter(|_| is_ours)
 }
 
 impl Staging<'_> {
@@ -52,7 +44,7 @@ impl Staging<'_> {
         self.to.folder.join(format!(".{name}.{:08x}.partial", self.nonce))
     }
 
-    /// Creates the files, with all but their tensors.
+    /// Creates the files, and writes everything in them except the tensors.
     fn start(&self) -> Result<()> {
         self.to.files.iter().try_for_each(|file| {
             let writer = self.to.store.create(&self.temporary(&file.name), file.size);
@@ -64,14 +56,14 @@ impl Staging<'_> {
     }
 
     /// Writes and syncs this rank's share of each file.
-    fn fill(&self, team: &mut Team<'_>, source: &dyn Source) -> Result<()> {
-        let (reader, catalog, limit) =
-            (Reader::new(source, team), source.catalog(), team.batch_bytes());
+    fn fill(&self, call: &mut Call<'_>, source: &dyn Source) -> Result<()> {
+        let (reader, catalog) = (Reader::new(source, call.budget), source.catalog());
+        let (limit, threads) = (call.budget.batch_bytes(), call.budget.io_threads());
         for file in self.to.files {
             let (path, failed) = (self.temporary(&file.name), self.to.failed(&file.name));
             self.to.store.refresh(&path);
             let writer = self.to.store.reopen(&path).map_err(|error| {
-                match is_absent(&error) && team.rank() > 0 {
+                match is_absent(&error) && call.rank() > 0 {
                     true => failed(error)
                         .and("the ranks do not share the folder; run the export as one process"),
                     false => failed(error),
@@ -80,44 +72,38 @@ impl Staging<'_> {
             let windows =
                 file.items.iter().flat_map(|item| windows(catalog, item, limit, usize::MAX));
             let jobs =
-                batches(windows, limit, Window::bytes).skip(team.rank()).step_by(team.size());
+                batches(windows, limit, Window::bytes).skip(call.rank()).step_by(call.size());
             let write =
                 |_: &Item, offset, bytes: &[u8]| writer.write_at(offset, bytes).map_err(&failed);
-            team.work(team.workers(), file.size / team.size() as u64, jobs, |buffers, batch| {
+            call.work(threads, file.size / call.size() as u64, jobs, |buffers, batch| {
                 copy((&reader, catalog), &batch, buffers, write)
             })?;
-            // Rank 0 syncs a file that has CRCs once they are in it, which covers only its own writes.
-            let is_complete =
-                team.rank() > 0 || file.items.iter().all(|it| it.crc_places.is_empty());
-            is_complete.then(|| writer.finish(file.size)).transpose().map_err(failed)?;
+            // If the file has CRCs, rank 0 syncs it after it has written them. That sync covers
+            // only rank 0's writes, so the other ranks sync here.
+            if call.rank() > 0 || !file.has_crcs() {
+                writer.finish(file.size).map_err(failed)?;
+            }
         }
         Ok(())
     }
 
     /// The items that need a CRC, each with the number of its file.
     fn with_crcs(&self) -> impl Iterator<Item = (usize, &Item)> {
-        let all = self
-            .to
-            .files
-            .iter()
-            .enumerate()
-            .flat_map(|(at, file)| file.items.iter().map(move |item| (at, item)));
+        let files = self.to.files.iter().enumerate();
+        let all = files.flat_map(|(at, file)| file.items.iter().map(move |item| (at, item)));
         all.filter(|it| !it.1.crc_places.is_empty())
     }
 
-    /// Ranks fill an item in no order, so its CRC is taken from the file afterwards. Collective.
-    fn crcs(&self, team: &mut Team<'_>) -> Result<Vec<u32>> {
-        let stretches = Vec::from_iter(self.with_crcs().map(|(file, item)| Stretch {
-            file,
-            offset: item.offset,
-            len: item.bytes(),
-        }));
-        crcs(team, &stretches, |file| {
+    /// Ranks fill an item in any order, so its CRC is computed from the file afterwards.
+    /// Collective.
+    fn crcs(&self, call: &mut Call<'_>) -> Result<Vec<u32>> {
+        let range =
+            |(file, item): (_, &Item)| ByteRange { file, offset: item.offset, len: item.bytes() };
+        crcs(call, &Vec::from_iter(self.with_crcs().map(range)), |file| {
             let path = self.temporary(&self.to.files[file].name);
-            Ok((
-                self.to.store.open(&path).map_err(|error| Error::io("open", &path, error))?.into(),
-                path,
-            ))
+            let file =
+                self.to.store.open(&path).map_err(|error| Error::io("open", &path, error))?;
+            Ok((file.into(), path))
         })
     }
 
@@ -139,20 +125,17 @@ impl Staging<'_> {
     }
 
     fn publish(&self) -> Result<()> {
-        let stale = self.to.make_way(|name| {
+        let stale = self.to.remove_old_index(|name| {
             partial_of(name).is_some_and(|(of, nonce)| {
                 nonce != self.nonce && (self.to.folder_format.is_some() || self.to.has(of))
             })
         })?;
-        for file in self.to.files {
-            let renamed =
-                self.to.store.rename(&self.temporary(&file.name), &self.to.folder.join(&file.name));
+        let Destination { store, folder, files, .. } = *self.to;
+        for file in files {
+            let renamed = store.rename(&self.temporary(&file.name), &folder.join(&file.name));
             renamed.map_err(self.to.failed(&file.name))?;
         }
-        self.to
-            .store
-            .sync_folder(self.to.folder)
-            .map_err(|error| Error::io("sync", self.to.folder, error))?;
+        store.sync_folder(folder).map_err(|error| Error::io("sync", folder, error))?;
         self.to.remove(&stale)
     }
 

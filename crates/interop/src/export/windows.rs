@@ -1,17 +1,17 @@
-//! Reading an export's tensors a window at a time, and saying where their bytes go in the file.
+//! Reading an export's tensors one window at a time, and finding their bytes' offsets in the file.
 
-use shardkeep::internal::{BlockMut, Reader, Scratch, Want};
-use shardkeep::{Region, Result};
+use shardkeep_core::{BlockMut, Reader, Result, Scratch, Want};
 use shardkeep_format::Catalog;
-use shardkeep_layout::{Dims, Grid, row_major_strides, slab_shape, window_shape};
+use shardkeep_layout::{Dims, Grid, Region, row_major_strides, slab_shape, window_shape};
 
-use super::Item;
+use crate::output::Item;
 
-/// A part of a tensor that is read at once, and the shape of its stretches in the file.
+/// A part of a tensor that is read at once.
 pub(super) struct Window<'a> {
-    pub(super) item: &'a Item,
+    item: &'a Item,
     region: Region,
-    stretch: Dims,
+    /// The shape of the runs of elements that are contiguous in the file.
+    run: Dims,
 }
 
 /// A worker's memory.
@@ -27,31 +27,31 @@ impl Window<'_> {
     }
 }
 
-/// Windows of about `limit` bytes. They are whole tiles, so that no chunk is read twice, unless the
-/// stretches of one would then lie more than `reach` bytes apart.
+/// Cuts `item` into windows of about `limit` bytes. They are whole tiles, so that no chunk is read
+/// twice, unless a window would then span more than `max_span` bytes of the file.
 pub(super) fn windows<'a>(
     catalog: &Catalog,
     item: &'a Item,
     limit: usize,
-    reach: usize,
+    max_span: usize,
 ) -> impl Iterator<Item = Window<'a>> + use<'a> {
     let (array, shape) = (&catalog.arrays[item.array], item.region.shape());
     let elements = limit / item.dtype.size().max(array.dtype.size());
     let mut window = window_shape(shape, &array.tile, elements);
     let span: usize =
         window.iter().zip(row_major_strides(shape)).map(|(len, stride)| (len - 1) * stride).sum();
-    if span > reach / item.dtype.size() {
+    if span > max_span / item.dtype.size() {
         window = slab_shape(shape, elements);
     }
-    let mut stretch = window.clone();
+    let mut run = window.clone();
     let last_cut = window.iter().zip(&array.shape).rposition(|(window, len)| window < len);
-    stretch[..last_cut.unwrap_or(0)].fill(1);
+    run[..last_cut.unwrap_or(0)].fill(1);
     let regions = Grid::new(&item.region, &window).into_tiles();
-    regions.map(move |region| Window { item, region, stretch: stretch.clone() })
+    regions.map(move |region| Window { item, region, run: run.clone() })
 }
 
-/// Reads `batch`, and passes each stretch to `write` with its item and its offset in the file.
-/// Returns the bytes.
+/// Reads `batch`, and passes each contiguous run to `write` with its item and its offset in the
+/// file. Returns the number of bytes.
 pub(super) fn copy(
     (reader, catalog): (&Reader<'_>, &Catalog),
     batch: &[Window<'_>],
@@ -62,19 +62,16 @@ pub(super) fn copy(
     let mut rest = &mut buffers.bytes[..];
     let wants = batch.iter().map(|window| {
         let place = rest.split_off_mut(..window.bytes()).expect("the buffer fits the batch");
-        Want {
-            array: window.item.array,
-            into: BlockMut::dense(window.item.dtype, window.region.clone(), place),
-        }
+        let into = BlockMut::dense(window.item.dtype, window.region.clone(), place);
+        Want { array: window.item.array, into }
     });
     reader.fill(wants.collect(), &mut buffers.scratch)?;
     let mut rest = &buffers.bytes[..];
-    for Window { item, region, stretch } in batch {
+    for Window { item, region, run } in batch {
         let (shape, size) = (&catalog.arrays[item.array].shape, item.dtype.size());
-        for stretch in Grid::new(region, stretch).into_tiles() {
-            let skipped = (stretch.start_in(shape) - item.region.start_in(shape)) * size;
-            let bytes =
-                rest.split_off(..stretch.len() * size).expect("stretches fill their window");
+        for run in Grid::new(region, run).into_tiles() {
+            let skipped = (run.start_in(shape) - item.region.start_in(shape)) * size;
+            let bytes = rest.split_off(..run.len() * size).expect("runs fill their window");
             write(item, item.offset + skipped as u64, bytes)?;
         }
     }

@@ -8,23 +8,25 @@ use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use shardkeep::internal::some_of;
-use shardkeep::{DType, Error, Key, KeyPath, Mesh, Result};
-use shardkeep_format::{Array, Attribute, Catalog, Content, Framework, Leaf, Value, printable};
-use shardkeep_layout::Distribution;
+use shardkeep_core::{Error, ErrorExt, MAX_INLINE_BYTES, Result, some_of};
+use shardkeep_format::{
+    Array, Attribute, Catalog, Content, DType, Framework, Key, KeyPath, Leaf, Value, printable,
+};
+use shardkeep_layout::{Distribution, Mesh};
 use shardkeep_store::{FileReader, Store};
 
-use super::find::check_is_content;
-use super::{Foreign, IN_MEMORY, InMemory, OPEN_FILES, Piece, Stretch, Tensor, is_row_major, span};
+use super::crc::ByteRange;
+use super::source::{Foreign, IN_MEMORY, InMemory, OPEN_FILES};
+use super::tensor::{Piece, Tensor, is_row_major, span};
+use crate::files::read_at;
 use crate::tree::{MODULE, Tree, as_text, number};
 
 /// A tensor is read in tiles that span at most this. Neighbours are joined into long reads.
 const TILE_BYTES: usize = 32 << 10;
 /// A reader of rows needs only a part of each tile of a transposed tensor, so those are smaller.
 const STRIDED_TILE_BYTES: usize = 4 << 10;
-/// Larger values are stored as arrays, so that a manifest stays small.
-const MAX_INLINE_BYTES: usize = 16 << 10;
-/// Views let a small file describe any amount of data. Real ones add little.
+/// Views let a small file describe any amount of data, so the tensors may be at most this many
+/// times the size of the files, plus `FREE_BYTES`. Real checkpoints expand little.
 const MOST_EXPANSION: u64 = 64;
 const FREE_BYTES: u64 = 1 << 30;
 
@@ -34,8 +36,9 @@ pub(crate) struct Builder {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) catalog: Catalog,
     pub(crate) framework: Framework,
-    pub(crate) records: Vec<(Stretch, u32, String)>,
-    /// Each with what it applies to.
+    /// The byte ranges that have a stored CRC, each with that CRC and its zip record's name.
+    pub(crate) records: Vec<(ByteRange, u32, String)>,
+    /// Notes for the user, each with the names that it applies to.
     pub(crate) notes: BTreeMap<&'static str, BTreeSet<String>>,
     files: Vec<(PathBuf, u64)>,
     memory: Vec<u8>,
@@ -45,35 +48,32 @@ pub(crate) struct Builder {
 
 impl Builder {
     pub(crate) fn new(store: Arc<dyn Store>, path: &Path) -> Self {
-        let (framework, records, notes, files, memory, pieces, arrays) = Default::default();
         Self {
             path: path.to_owned(),
             store,
             catalog: Catalog::new(Mesh::line(1)),
-            framework,
-            records,
-            notes,
-            files,
-            memory,
-            pieces,
-            arrays,
+            framework: Framework::default(),
+            records: Vec::new(),
+            notes: BTreeMap::new(),
+            files: Vec::new(),
+            memory: Vec::new(),
+            pieces: Vec::new(),
+            arrays: HashMap::new(),
         }
     }
 
-    /// Opens a file of the checkpoint. Returns it with all of its bytes.
-    pub(crate) fn open(&mut self, path: &Path) -> Result<(Box<dyn FileReader>, Stretch)> {
+    /// Opens a file of the checkpoint. Returns it with the byte range that covers all of it.
+    pub(crate) fn open(&mut self, path: &Path) -> Result<(Box<dyn FileReader>, ByteRange)> {
+        let damaged = |what| Error::damaged(&self.path, format!("{} {what}", path.display()));
         let file = self.store.open(path).map_err(|error| match error.kind() {
-            IoKind::NotFound if self.store.is_link(path) => Error::damaged(
-                &self.path,
-                format!("{} is a link to a file that is missing", path.display()),
-            ),
-            IoKind::NotFound => {
-                Error::damaged(&self.path, format!("{} is missing", path.display()))
+            IoKind::NotFound if self.store.is_link(path) => {
+                damaged("is a link to a file that is missing")
             }
+            IoKind::NotFound => damaged("is missing"),
             _ => Error::io("open", path, error),
         })?;
         check_is_content(&*file, path)?;
-        let whole = Stretch { file: self.files.len(), offset: 0, len: file.size() };
+        let whole = ByteRange { file: self.files.len(), offset: 0, len: file.size() };
         self.files.push((path.to_owned(), file.size()));
         Ok((file, whole))
     }
@@ -91,20 +91,20 @@ impl Builder {
         self.files[file].0.clone()
     }
 
-    /// Keeps bytes that are in no file as they are wanted.
-    pub(crate) fn keep(&mut self, bytes: &[u8]) -> Stretch {
+    /// Keeps in memory bytes that no file has in the form that is needed.
+    pub(crate) fn keep(&mut self, bytes: &[u8]) -> ByteRange {
         let offset = self.memory.len() as u64;
         self.memory.extend_from_slice(bytes);
-        Stretch { file: IN_MEMORY, offset, len: bytes.len() as u64 }
+        ByteRange { file: IN_MEMORY, offset, len: bytes.len() as u64 }
     }
 
-    /// The bytes of a tensor of no dimensions. For any other, none.
+    /// Reads the bytes of a tensor of no dimensions that lies in a file. Returns `None` for any
+    /// other.
     pub(crate) fn scalar(&self, tensor: &Tensor) -> Result<Option<Vec<u8>>> {
-        let place = tensor.pieces.first().filter(|_| tensor.shape.is_empty());
-        let Some((piece, (path, _))) = place.and_then(|it| Some((it, self.files.get(it.file)?)))
-        else {
+        let Some(piece) = tensor.pieces.first().filter(|_| tensor.shape.is_empty()) else {
             return Ok(None);
         };
+        let Some((path, _)) = self.files.get(piece.file) else { return Ok(None) };
         let mut bytes = vec![0; tensor.dtype.size()];
         let read = self.store.open(path).and_then(|file| file.read_at(piece.offset, &mut bytes));
         read.map(|()| Some(bytes)).map_err(|error| Error::io("read", path, error))
@@ -118,16 +118,16 @@ impl Builder {
         self.notes.entry(note).or_default().insert(printable(&subject.to_string()).into_owned());
     }
 
-    /// Adds the leaves of a tree, as a save from Python would have cut it.
+    /// Adds a tree, divided into the same leaves as a save from Python would make.
     pub(crate) fn add(&mut self, path: KeyPath, tree: &Tree<Tensor>) -> Result<()> {
         let has_names = !tree.entries().is_empty() && tree.named().count() == tree.entries().len();
         let is_root = path.keys().is_empty();
         if is_root && matches!(tree, Tree::Value(_) | Tree::Tensor(_)) {
             return self.add(if tree.tensor().is_some() { "tensor" } else { "value" }.into(), tree);
         }
-        for (prefix, facts) in tree.modules() {
+        for (prefix, metadata) in tree.modules() {
             let place = if prefix.is_empty() { path.clone() } else { path.join(prefix) };
-            self.attribute(place, MODULE, facts.clone());
+            self.attribute(place, MODULE, metadata.clone());
         }
         if !(is_root || has_names)
             && let Some(value) = tree.to_value()
@@ -148,11 +148,10 @@ impl Builder {
                         path.join(i64::try_from(number).expect("it is short"))
                     }
                     _ => {
-                        self.note(
-                            "its key is neither text nor an integer, and has become text",
-                            path.join(key.to_string()),
-                        );
-                        path.join(key.to_string())
+                        let below = path.join(key.to_string());
+                        let note = "its key is neither text nor an integer, and has become text";
+                        self.note(note, &below);
+                        below
                     }
                 };
                 self.add(below, item)
@@ -161,9 +160,9 @@ impl Builder {
     }
 
     pub(crate) fn tensor(&mut self, path: KeyPath, tensor: &Tensor) -> Result<()> {
-        let array = self
-            .array(tensor)
-            .map_err(|error| Error::damaged(&self.path, format!("{path}: {error}")))?;
+        let array = self.array(tensor);
+        let array =
+            array.map_err(|error| Error::damaged(&self.path, format!("{path}: {error}")))?;
         let framework = if tensor.is_numpy { Framework::Numpy } else { self.framework };
         if let Some(order) = tensor.dim_order().filter(|_| framework == Framework::Torch) {
             let order = Value::List(order.into_iter().map(number).collect());
@@ -185,28 +184,20 @@ impl Builder {
         let content = if encoded.len() <= MAX_INLINE_BYTES {
             Content::Value(value)
         } else {
-            let bytes = Tensor::within(
-                &self.keep(&encoded),
-                0,
-                DType::U8,
-                [encoded.len()][..].into(),
-                &[1],
-            );
+            let bytes = Tensor::vector(&self.keep(&encoded), 0, DType::U8, encoded.len());
             Content::LargeValue(self.array(&bytes.expect("it has just been kept"))?)
         };
         self.catalog.leaves.push(Leaf::new(path, content));
         Ok(())
     }
 
-    /// Tensors that are the same bytes are one array.
+    /// Returns the tensor's array. Tensors that view the same bytes in the same way share one.
     fn array(&mut self, tensor: &Tensor) -> Result<usize> {
         if let Some(&known) = self.arrays.get(tensor).filter(|_| !tensor.pieces.is_empty()) {
             return Ok(known);
         }
-        let table = Distribution::table(
-            &tensor.shape,
-            tensor.pieces.iter().map(|it| (it.rank, &it.region)),
-        )?;
+        let parts = tensor.pieces.iter().map(|it| (it.rank, &it.region));
+        let table = Distribution::table(&tensor.shape, parts)?;
         let (mut tile, size) = (table.largest_shard(&tensor.shape), tensor.dtype.size());
         tile.iter_mut().for_each(|len| *len = 1.max(*len));
         for Piece { strides, rank, .. } in &tensor.pieces {
@@ -224,9 +215,8 @@ impl Builder {
             }
             self.catalog.world_size = self.catalog.world_size.max(rank + 1);
         }
-        let array = self
-            .catalog
-            .push_array(Array { tile, ..Array::new(tensor.dtype, &tensor.shape, Arc::new(table)) });
+        let array = Array { tile, ..Array::new(tensor.dtype, &tensor.shape, Arc::new(table)) };
+        let array = self.catalog.push_array(array);
         let mut pieces = tensor.pieces.clone();
         pieces.sort_by(|a, b| a.region.cmp(&b.region));
         self.pieces.push(pieces);
@@ -241,10 +231,8 @@ impl Builder {
         let mut seen = HashSet::new();
         catalog.attributes.retain(|it| seen.insert((it.path.clone(), it.name.clone())));
         catalog.check().map_err(|error| Error::damaged(&path, error))?;
-        let notes = notes
-            .iter()
-            .map(|(note, subjects)| format!("{}: {note}", some_of(subjects, ", ")))
-            .collect();
+        let notes = notes.iter().map(|(note, names)| format!("{}: {note}", some_of(names, ", ")));
+        let notes = notes.collect();
         let (open, memory) = (Mutex::new(LruCache::new(OPEN_FILES)), Arc::new(InMemory(memory)));
         let foreign =
             Foreign { format, notes, path, catalog, pieces, store, files, open, memory, records };
@@ -257,4 +245,21 @@ impl Builder {
         }
         Ok(foreign)
     }
+}
+
+/// Refuses what a failed download leaves in place of a file.
+fn check_is_content(file: &dyn FileReader, path: &Path) -> Result<()> {
+    let mut start = read_at(file, path, 0, file.size().min(24))?;
+    start.make_ascii_lowercase();
+    let what = match &start[..] {
+        [] => "it is empty, as after an interrupted download",
+        it if it.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer, and not the file; run `git lfs pull`"
+        }
+        it if it.starts_with(b"<!doctype") || it.starts_with(b"<html") => {
+            "it is a web page, and not the file that was to be downloaded"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::damaged(path, what))
 }

@@ -5,9 +5,10 @@ use std::io::{self, BufRead, ErrorKind, Read, Take};
 
 use num_bigint::BigInt;
 
-use super::{Id, Node, Object, Pickle};
+use super::nodes::{Id, Node, Object, Pickle};
 
-/// Tensors lie outside it, so a real one is far smaller.
+/// The limit on a pickle's length. Tensors are stored outside the pickle, so real ones are far
+/// smaller.
 pub(crate) const MAX_BYTES: u64 = 1 << 30;
 /// Bounds the memory for nodes, and for references to them, at a few gigabytes.
 const MAX_OPERATIONS: usize = 1 << 26;
@@ -20,11 +21,12 @@ struct Machine<R> {
     /// The stack's height at each mark.
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
-    /// The arguments that objects have copied, since a tuple of them may be used again and again.
+    /// How many arguments have been copied into objects. It is limited, since a pickle may reuse
+    /// one long tuple in any number of calls.
     copied: usize,
 }
 
-fn wrong(what: impl Into<String>) -> io::Error {
+fn malformed(what: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, what.into())
 }
 
@@ -41,7 +43,7 @@ pub(crate) fn parse(input: impl BufRead) -> io::Result<Pickle> {
             code => machine.step(code)?,
         }
     }
-    Err(wrong(format!("it has more than {MAX_OPERATIONS} operations")))
+    Err(malformed(format!("it has more than {MAX_OPERATIONS} operations")))
 }
 
 impl<R: BufRead> Machine<R> {
@@ -52,26 +54,24 @@ impl<R: BufRead> Machine<R> {
             b'K' => Node::Int(self.number::<1>()? as i64),
             b'M' => Node::Int(self.number::<2>()? as i64),
             b'J' => Node::Int((self.number::<4>()? as i32).into()),
-            0x8a => integer(BigInt::from_signed_bytes_le(&self.counted::<1>()?)),
-            0x8b => integer(BigInt::from_signed_bytes_le(&self.counted::<4>()?)),
+            0x8a => integer(BigInt::from_signed_bytes_le(&self.length_prefixed::<1>()?)),
+            0x8b => integer(BigInt::from_signed_bytes_le(&self.length_prefixed::<4>()?)),
             b'I' | b'L' => match self.line()?.trim_end_matches('L') {
                 flag @ ("00" | "01") => Node::Bool(flag == "01"),
-                digits => integer(digits.parse().map_err(|_| wrong("a number is malformed"))?),
+                digits => integer(decimal(digits)?),
             },
             b'G' => Node::Float(self.number::<8>()?.swap_bytes()),
-            b'F' => Node::Float(
-                self.line()?.parse::<f64>().map_err(|_| wrong("a number is malformed"))?.to_bits(),
-            ),
-            0x8c => Node::Text(self.counted::<1>()?),
-            b'X' => Node::Text(self.counted::<4>()?),
-            0x8d => Node::Text(self.counted::<8>()?),
+            b'F' => Node::Float(decimal::<f64>(&self.line()?)?.to_bits()),
+            0x8c => Node::Text(self.length_prefixed::<1>()?),
+            b'X' => Node::Text(self.length_prefixed::<4>()?),
+            0x8d => Node::Text(self.length_prefixed::<8>()?),
             b'V' => Node::Text(unescape(&self.raw_line(MAX_BYTES)?)?),
-            b'U' => old_string(self.counted::<1>()?),
-            b'T' => old_string(self.counted::<4>()?),
-            b'C' => Node::Bytes(self.counted::<1>()?),
-            b'B' => Node::Bytes(self.counted::<4>()?),
-            0x8e => Node::Bytes(self.counted::<8>()?),
-            0x96 => Node::ByteArray(self.counted::<8>()?),
+            b'U' => old_string(self.length_prefixed::<1>()?),
+            b'T' => old_string(self.length_prefixed::<4>()?),
+            b'C' => Node::Bytes(self.length_prefixed::<1>()?),
+            b'B' => Node::Bytes(self.length_prefixed::<4>()?),
+            0x8e => Node::Bytes(self.length_prefixed::<8>()?),
+            0x96 => Node::ByteArray(self.length_prefixed::<8>()?),
             b']' => Node::List(Vec::new()),
             b'}' => Node::Dict(Vec::new()),
             0x8f => Node::Set(Vec::new()),
@@ -93,10 +93,9 @@ impl<R: BufRead> Machine<R> {
             b'o' => {
                 let all = self.pop_to_mark()?;
                 let (&class, arguments) =
-                    all.split_first().ok_or_else(|| wrong("an object has no class"))?;
-                Node::Object(
-                    Object { class, arguments: arguments.into(), ..Object::default() }.into(),
-                )
+                    all.split_first().ok_or_else(|| malformed("an object has no class"))?;
+                let object = Object { class, arguments: arguments.into(), ..Object::default() };
+                Node::Object(object.into())
             }
             _ => return self.rearrange(code),
         };
@@ -110,7 +109,7 @@ impl<R: BufRead> Machine<R> {
         match code {
             0x80 => match self.number::<1>()? {
                 ..=5 => {}
-                protocol => return Err(wrong(format!("it has protocol {protocol}"))),
+                protocol => return Err(malformed(format!("it has protocol {protocol}"))),
             },
             0x95 => drop(self.number::<8>()?),
             b'(' => self.marks.push(self.stack.len()),
@@ -120,7 +119,7 @@ impl<R: BufRead> Machine<R> {
             b'2' => self.stack.push(self.top()?),
             b'p' | b'q' | b'r' | 0x94 => {
                 let key = match code {
-                    b'p' => self.decimal()?,
+                    b'p' => decimal(&self.line()?)?,
                     b'q' => self.number::<1>()?,
                     b'r' => self.number::<4>()?,
                     _ => self.memo.len() as u64,
@@ -129,18 +128,19 @@ impl<R: BufRead> Machine<R> {
             }
             b'g' | b'h' | b'j' => {
                 let key = match code {
-                    b'g' => self.decimal()?,
+                    b'g' => decimal(&self.line()?)?,
                     b'h' => self.number::<1>()?,
                     _ => self.number::<4>()?,
                 };
-                self.stack.push(*self.memo.get(&key).ok_or_else(|| wrong("it refers to nothing"))?);
+                self.stack
+                    .push(*self.memo.get(&key).ok_or_else(|| malformed("it refers to nothing"))?);
             }
             b'a' | b'e' | 0x90 => {
                 let new = if code == b'a' { self.pop_many(1)? } else { self.pop_to_mark()? };
                 match self.top_mut()? {
                     Node::List(items) | Node::Set(items) => items.extend(new),
                     Node::Object(object) => object.items.extend(new),
-                    _ => return Err(wrong("it appends to what is no list")),
+                    _ => return Err(malformed("it appends to what is no list")),
                 }
             }
             b's' | b'u' => {
@@ -149,19 +149,19 @@ impl<R: BufRead> Machine<R> {
                 match self.top_mut()? {
                     Node::Dict(entries) => entries.extend(new),
                     Node::Object(object) => object.entries.extend(new),
-                    _ => return Err(wrong("it sets an item of what is no dict")),
+                    _ => return Err(malformed("it sets an item of what is no dict")),
                 }
             }
             b'b' => match (self.pop()?, self.top_mut()?) {
                 (state, Node::Object(object)) if object.state.is_none() => {
                     object.state = Some(state)
                 }
-                _ => return Err(wrong("it sets the state of what is no new object")),
+                _ => return Err(malformed("it sets the state of what is no new object")),
             },
             _ => {
-                return Err(wrong(format!(
-                    "it has the operation {code:#04x}, which torch.save does not write"
-                )));
+                let what =
+                    format!("it has the operation {code:#04x}, which torch.save does not write");
+                return Err(malformed(what));
             }
         }
         Ok(())
@@ -171,13 +171,10 @@ impl<R: BufRead> Machine<R> {
         let (name, module) = (self.pop()?, self.pop()?);
         match (&self.nodes[module as usize], &self.nodes[name as usize]) {
             (Node::Text(module), Node::Text(name)) if module.len() + name.len() <= 512 => {
-                Ok(Node::Global(format!(
-                    "{}.{}",
-                    String::from_utf8_lossy(module),
-                    String::from_utf8_lossy(name)
-                )))
+                let [module, name] = [module, name].map(|it| String::from_utf8_lossy(it));
+                Ok(Node::Global(format!("{module}.{name}")))
             }
-            _ => Err(wrong("a class has no name")),
+            _ => Err(malformed("a class has no name")),
         }
     }
 
@@ -186,11 +183,11 @@ impl<R: BufRead> Machine<R> {
         let keywords = has_keywords.then(|| self.pop()).transpose()?;
         let (arguments, class) = (self.pop()?, self.pop()?);
         let Node::Tuple(arguments) = &self.nodes[arguments as usize] else {
-            return Err(wrong("a call's arguments are no tuple"));
+            return Err(malformed("a call's arguments are no tuple"));
         };
         self.copied += arguments.len();
         if self.copied > MAX_OPERATIONS {
-            return Err(wrong("it expands too far"));
+            return Err(malformed("it expands too far"));
         }
         let arguments = arguments.iter().copied().chain(keywords).collect();
         Ok(Node::Object(Object { class, arguments, ..Object::default() }.into()))
@@ -201,11 +198,11 @@ impl<R: BufRead> Machine<R> {
         self.input.read_exact(&mut bytes[..BYTES]).map(|()| u64::from_le_bytes(bytes))
     }
 
-    /// Bytes after their length. Memory is taken only for those that are really there.
-    fn counted<const BYTES: usize>(&mut self) -> io::Result<Vec<u8>> {
+    /// Reads a length and then that many bytes. Memory is allocated only for bytes that exist.
+    fn length_prefixed<const BYTES: usize>(&mut self) -> io::Result<Vec<u8>> {
         let len = self.number::<BYTES>()?;
         if len > self.input.limit() {
-            return Err(wrong("it is longer than 1 GiB"));
+            return Err(malformed("it is longer than 1 GiB"));
         }
         let mut bytes = Vec::with_capacity(len.min(1 << 16) as usize);
         (&mut self.input).take(len).read_to_end(&mut bytes)?;
@@ -213,7 +210,8 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn line(&mut self) -> io::Result<String> {
-        String::from_utf8(self.raw_line(MAX_LINE_BYTES)?).map_err(|_| wrong("a line is not UTF-8"))
+        String::from_utf8(self.raw_line(MAX_LINE_BYTES)?)
+            .map_err(|_| malformed("a line is not UTF-8"))
     }
 
     fn raw_line(&mut self, limit: u64) -> io::Result<Vec<u8>> {
@@ -222,13 +220,9 @@ impl<R: BufRead> Machine<R> {
         if line.pop() == Some(b'\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 
-    fn decimal(&mut self) -> io::Result<u64> {
-        self.line()?.parse().map_err(|_| wrong("a number is malformed"))
-    }
-
     fn top(&self) -> io::Result<Id> {
         let above_mark = &self.stack[self.marks.last().copied().unwrap_or(0)..];
-        above_mark.last().copied().ok_or_else(|| wrong("its stack is empty"))
+        above_mark.last().copied().ok_or_else(|| malformed("its stack is empty"))
     }
 
     fn top_mut(&mut self) -> io::Result<&mut Node> {
@@ -247,11 +241,13 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn pop_to_mark(&mut self) -> io::Result<Vec<Id>> {
-        self.marks
-            .pop()
-            .map(|height| self.stack.split_off(height))
-            .ok_or_else(|| wrong("a mark is missing"))
+        let height = self.marks.pop().ok_or_else(|| malformed("a mark is missing"))?;
+        Ok(self.stack.split_off(height))
     }
+}
+
+fn decimal<T: std::str::FromStr>(text: &str) -> io::Result<T> {
+    text.parse().map_err(|_| malformed("a number is malformed"))
 }
 
 fn integer(number: BigInt) -> Node {
@@ -270,7 +266,7 @@ fn unescape(mut line: &[u8]) -> io::Result<Vec<u8>> {
                     Some((u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?, rest))
                 })
                 .filter(|it| it.0 <= char::MAX.into())
-                .ok_or_else(|| wrong("an escape is malformed"))?,
+                .ok_or_else(|| malformed("an escape is malformed"))?,
             _ => (u32::from(*first), rest),
         };
         match char::from_u32(code) {
@@ -288,5 +284,5 @@ fn old_string(bytes: Vec<u8>) -> Node {
 }
 
 fn pairs(all: Vec<Id>) -> io::Result<Vec<Id>> {
-    if all.len().is_multiple_of(2) { Ok(all) } else { Err(wrong("a key has no value")) }
+    if all.len().is_multiple_of(2) { Ok(all) } else { Err(malformed("a key has no value")) }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use shardkeep::{DType, Error, Result};
-use shardkeep_format::Value;
+use shardkeep_core::{Error, ErrorExt, Result};
+use shardkeep_format::{DType, Value};
 
 pub(crate) struct Writer {
     bytes: Vec<u8>,
@@ -12,9 +12,9 @@ pub(crate) struct Writer {
 }
 
 /// Writes one object, or the items of a container.
-pub(crate) trait Part: FnOnce(&mut Writer) -> Result<()> {}
+pub(crate) trait Contents: FnOnce(&mut Writer) -> Result<()> {}
 
-impl<F: FnOnce(&mut Writer) -> Result<()>> Part for F {}
+impl<F: FnOnce(&mut Writer) -> Result<()>> Contents for F {}
 
 impl Writer {
     pub(crate) fn new() -> Self {
@@ -30,44 +30,49 @@ impl Writer {
         self.put(format!("c{module}\n{name}\n").as_bytes())
     }
 
-    pub(crate) fn tuple(&mut self, items: impl Part) -> Result<()> {
+    pub(crate) fn tuple(&mut self, items: impl Contents) -> Result<()> {
         self.between(b"(", items, b"t")
     }
 
-    pub(crate) fn list(&mut self, items: impl Part) -> Result<()> {
+    pub(crate) fn list(&mut self, items: impl Contents) -> Result<()> {
         self.between(b"](", items, b"e")
     }
 
     /// The items are keys and values in turn.
-    pub(crate) fn dict(&mut self, items: impl Part) -> Result<()> {
+    pub(crate) fn dict(&mut self, items: impl Contents) -> Result<()> {
         self.between(b"}(", items, b"u")
     }
 
     /// The items are keys and values in turn.
-    pub(crate) fn ordered_dict(&mut self, items: impl Part) -> Result<()> {
+    pub(crate) fn ordered_dict(&mut self, items: impl Contents) -> Result<()> {
         self.call("collections", "OrderedDict", |_| Ok(()))?;
         self.between(b"(", items, b"u")
     }
 
-    /// Gives the object that was written last its one attribute.
-    pub(crate) fn attribute(&mut self, name: &str, value: impl Part) -> Result<()> {
+    /// Sets the only attribute of the object that was just written.
+    pub(crate) fn attribute(&mut self, name: &str, value: impl Contents) -> Result<()> {
         self.dict(|it| it.text(name).and_then(|()| value(it)))?;
         self.put(b"b")
     }
 
-    pub(crate) fn call(&mut self, module: &str, name: &str, arguments: impl Part) -> Result<()> {
+    pub(crate) fn call(
+        &mut self,
+        module: &str,
+        name: &str,
+        arguments: impl Contents,
+    ) -> Result<()> {
         self.global(module, name)?;
         self.between(b"(", arguments, b"tR")
     }
 
     /// An instance of a class, with the state that its `__setstate__` or its `__dict__` takes.
-    pub(crate) fn object(&mut self, module: &str, name: &str, state: impl Part) -> Result<()> {
+    pub(crate) fn object(&mut self, module: &str, name: &str, state: impl Contents) -> Result<()> {
         self.global(module, name)?;
         self.between(b")\x81", state, b"b")
     }
 
     /// A reference to something outside the pickle, by a tuple of these items.
-    pub(crate) fn persistent(&mut self, items: impl Part) -> Result<()> {
+    pub(crate) fn persistent(&mut self, items: impl Contents) -> Result<()> {
         self.between(b"(", items, b"tQ")
     }
 
@@ -105,8 +110,7 @@ impl Writer {
             Value::Map(entries) => self.dict(|it| {
                 entries
                     .iter()
-                    .flat_map(|(key, item)| [key, item])
-                    .try_for_each(|part| it.value(part))
+                    .try_for_each(|(key, item)| it.value(key).and_then(|()| it.value(item)))
             }),
             Value::Tagged(tag, plain) => self.tagged(tag, plain),
         }
@@ -132,7 +136,7 @@ impl Writer {
             _ => {
                 self.simplified.insert(tag.to_owned());
                 match plain {
-                    // It may be a key.
+                    // A frozenset may be a dict's key, so it must stay hashable.
                     Value::List(items) if tag == "frozenset" => self.tuple(|it| it.values(items)),
                     _ => self.value(plain),
                 }
@@ -144,7 +148,7 @@ impl Writer {
         self.put(&[&b"X"[..], &(bytes.len() as u32).to_le_bytes(), bytes].concat())
     }
 
-    fn between(&mut self, before: &[u8], inside: impl Part, after: &[u8]) -> Result<()> {
+    fn between(&mut self, before: &[u8], inside: impl Contents, after: &[u8]) -> Result<()> {
         self.put(before)?;
         inside(self)?;
         self.put(after)

@@ -1,15 +1,15 @@
 //! The layout that a tensor keeps on a new mesh when no rule names it.
 
-use shardkeep::Mesh;
 use shardkeep_format::Array;
-use shardkeep_layout::{Cut, Distribution, FlatCut, Part, Placement, Rule};
+use shardkeep_layout::{Cut, Distribution, FlatCut, Mesh, Part, Placement, Rule};
 
 /// Dimension 0 split along the first axis, or a scalar replicated.
 pub(super) fn by_rows(shape: &[usize], mesh: &Mesh) -> Rule {
     if shape.is_empty() { Rule::replicated(mesh.clone()) } else { Rule::split(mesh.clone(), 0) }
 }
 
-/// With `any_axis`, the mesh's one axis takes over a split whatever its old axis was called.
+/// Moves the array's layout to `mesh`. With `any_axis`, the mesh's only axis takes over the main
+/// split, whatever the old axis was called.
 pub(super) fn carry(array: &Array, mesh: &Mesh, any_axis: bool) -> Rule {
     match &*array.distribution {
         Distribution::Rule(old)
@@ -30,11 +30,10 @@ pub(super) fn carry(array: &Array, mesh: &Mesh, any_axis: bool) -> Rule {
                 let is_cut = |dim: &usize| {
                     parts.iter().any(|part| part.region.shape()[*dim] < array.shape[*dim])
                 };
-                let dim = (0..array.shape.len()).find(is_cut);
-                dim.map_or_else(
-                    || by_rows(&array.shape, mesh),
-                    |dim| Rule::split(mesh.clone(), dim),
-                )
+                match (0..array.shape.len()).find(is_cut) {
+                    Some(dim) => Rule::split(mesh.clone(), dim),
+                    None => by_rows(&array.shape, mesh),
+                }
             }
         },
     }
@@ -58,21 +57,16 @@ fn moved(old: &Rule, mesh: &Mesh, new_axis: impl Fn(usize) -> Option<usize>) -> 
         };
         Some(Cut { axis: new_axis(cut.axis)?, placement })
     };
-    // A place in a flat buffer holds only for the local tensor that the other cuts left.
+    // A position in a flat buffer stays valid only if the other cuts leave the same local tensor.
     let same_local =
         old.cuts.iter().all(|cut| sizes(cut.axis).is_some_and(|(before, after)| before == after));
     let flat = old.flat.as_ref().and_then(|flat| {
         let axis = new_axis(flat.axis)?;
-        Some(if same_local {
-            FlatCut { axis, ..*flat }
-        } else {
-            FlatCut { axis, start: 0, len: None }
+        Some(match same_local {
+            true => FlatCut { axis, ..*flat },
+            false => FlatCut { axis, start: 0, len: None },
         })
     });
-    Rule {
-        mesh: mesh.clone(),
-        padding: old.padding.clone(),
-        cuts: old.cuts.iter().filter_map(cut).collect(),
-        flat,
-    }
+    let cuts = old.cuts.iter().filter_map(cut).collect();
+    Rule { mesh: mesh.clone(), padding: old.padding.clone(), cuts, flat }
 }

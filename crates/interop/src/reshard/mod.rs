@@ -7,16 +7,17 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep::internal::{
-    Lineage, Reader, Team, has_dcp_marker, publish, spread_replicas, write_dcp_marker,
+use shardkeep_core::{
+    Call, CommitOrder, ErrorExt, Location, Reader, Report, Result, has_dcp_marker, publish,
+    spread_replicas, write_dcp_marker,
 };
-use shardkeep::{Mesh, Report, Result};
 use shardkeep_format::{Array, Catalog, Content};
-use shardkeep_layout::{Distribution, Rule};
+use shardkeep_layout::{Distribution, Mesh, Rule};
 
 pub use rules::Rules;
 
-use crate::Stored;
+use crate::files::check_vacant;
+use crate::stored::Stored;
 
 /// The ranks to lay a checkpoint out for.
 #[derive(Debug, Clone)]
@@ -29,28 +30,31 @@ pub enum NewLayout {
 
 /// Writes all of `stored` to the folder `destination`, which may be its own.
 pub fn reshard(
-    team: &mut Team<'_>,
+    call: &mut Call<'_>,
     stored: &Stored,
     destination: &Path,
     layout: &NewLayout,
     rules: &Rules,
     overwrite: bool,
 ) -> Result<Report> {
-    let (source, lineage) = match stored {
-        Stored::Checkpoint(checkpoint) => {
-            (stored.source(), Lineage::Kept(checkpoint.manifest.commit))
-        }
-        Stored::Foreign(_) => (stored.source(), Lineage::Latest),
+    let source = stored.source();
+    let order = match stored {
+        Stored::Checkpoint(checkpoint) => CommitOrder::Kept(checkpoint.manifest.commit),
+        Stored::Foreign(_) => CommitOrder::Latest,
     };
     let (catalog, notes) = lay_out(source.catalog(), layout, rules)?;
-    let store = team.options.store().clone();
-    team.on_first(|| if overwrite { Ok(()) } else { crate::check_vacant(&*store, destination) })?;
-    let reader = Reader::new(source, team);
-    let mut report = publish(team, destination, &catalog, &reader, lineage)?;
+    let from = Location::new(call.settings, source.path())?;
+    let to = Location::new(call.settings, destination)?;
+    call.ranks
+        .on_rank_zero(|| if overwrite { Ok(()) } else { check_vacant(&*to.store, destination) })?;
+    let reader = Reader::new(source, call.budget);
+    let mut report = publish(call, &to, &catalog, &reader, order)?;
     report.notes.extend(notes);
-    report.notes.extend(team.on_first(|| match has_dcp_marker(&*store, source.path()) {
-        true => write_dcp_marker(&*store, destination),
-        false => Ok(None),
+    report.notes.extend(call.ranks.on_rank_zero(|| {
+        match has_dcp_marker(&*from.store, source.path()) {
+            true => write_dcp_marker(&to),
+            false => Ok(None),
+        }
     })?);
     Ok(report)
 }
@@ -89,19 +93,15 @@ fn lay_out(old: &Catalog, layout: &NewLayout, rules: &Rules) -> Result<(Catalog,
     }
     let mut shared = HashSet::<Arc<Distribution>>::new();
     let arrays = old.arrays.iter().zip(chosen).map(|(array, rule)| {
-        // The arrays of values and of per-rank copies only need a place.
+        // No rule applies to the arrays of values and of per-rank copies, so any layout will do.
         let rule = rule.unwrap_or_else(|| carry::by_rows(&array.shape, &Mesh::line(mesh.size())));
         let distribution = Arc::new(Distribution::Rule(rule));
         let distribution = shared.get(&distribution).cloned().unwrap_or(distribution);
         shared.insert(distribution.clone());
         Array::new(array.dtype, &array.shape, distribution)
     });
-    let mut catalog = Catalog {
-        world_size: mesh.size(),
-        arrays: arrays.collect(),
-        mesh: mesh.clone(),
-        ..old.clone()
-    };
+    let arrays = arrays.collect();
+    let mut catalog = Catalog { world_size: mesh.size(), arrays, mesh, ..old.clone() };
     spread_replicas(&mut catalog);
     catalog.check()?;
     Ok((catalog, rules.unmatched(&matched)))

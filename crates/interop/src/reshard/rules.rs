@@ -5,8 +5,10 @@ use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
 use serde::Deserialize;
-use shardkeep::{Error, Mesh, Result};
-use shardkeep_layout::{Cut, Placement, Rule};
+use shardkeep_core::{Error, ErrorExt, Location, Result, Settings};
+use shardkeep_layout::{Cut, Mesh, Placement, Rule};
+
+use crate::files::read_text;
 
 /// Placements by name. The first rule that matches a tensor wins. The default has no rules.
 #[derive(Debug, Default)]
@@ -46,7 +48,7 @@ struct Written {
 impl Rules {
     /// Reads a TOML file.
     pub fn read(path: &Path) -> Result<Self> {
-        let text = crate::foreign::read_text(&**shardkeep::Options::new().store(), path)?;
+        let text = read_text(&*Location::new(&Settings::default(), path)?.store, path)?;
         Self::parse(&text, &path.display().to_string())
     }
 
@@ -57,10 +59,8 @@ impl Rules {
         let parse = |(number, rule): (usize, Written)| {
             rule.parse().map_err(|error| error.about(format!("rule {number} of {origin}")))
         };
-        Ok(Self {
-            origin: origin.to_owned(),
-            rules: (1..).zip(file.rule).map(parse).collect::<Result<_>>()?,
-        })
+        let rules = (1..).zip(file.rule).map(parse).collect::<Result<_>>()?;
+        Ok(Self { origin: origin.to_owned(), rules })
     }
 
     /// Checks that the mesh has every axis named, even in a rule that matches nothing.
@@ -88,47 +88,34 @@ impl Rules {
     }
 
     fn describe(&self, number: usize) -> String {
-        format!(
-            "rule {} of {} ({:?})",
-            number + 1,
-            self.origin,
-            self.rules[number].glob.glob().glob()
-        )
+        let pattern = self.rules[number].glob.glob().glob();
+        format!("rule {} of {} ({pattern:?})", number + 1, self.origin)
     }
 }
 
 impl Written {
     fn parse(self) -> Result<Parsed> {
-        let numbers = |table: toml::Table| {
-            let number = |(axis, value): (String, toml::Value)| match value
-                .as_integer()
-                .map(usize::try_from)
-            {
+        let number =
+            |(axis, value): (String, toml::Value)| match value.as_integer().map(usize::try_from) {
                 Some(Ok(number)) => Ok((axis, number)),
                 _ => Err(Error::invalid(format!("{axis} = {value} is not a number from 0 up"))),
             };
-            table.into_iter().map(number).collect::<Result<Vec<_>>>()
-        };
         if self.sections.is_some() && self.split.is_empty() {
             return Err(Error::invalid("`sections` needs a `split`"));
         }
         let glob = Glob::new(&self.r#match).map_err(Error::invalid)?.compile_matcher();
-        Ok(Parsed {
-            glob,
-            split: numbers(self.split)?,
-            only: numbers(self.only)?,
-            sections: self.sections,
-        })
+        let split = self.split.into_iter().map(number).collect::<Result<_>>()?;
+        let only = self.only.into_iter().map(number).collect::<Result<_>>()?;
+        Ok(Parsed { glob, split, only, sections: self.sections })
     }
 }
 
 impl Parsed {
     fn apply(&self, mesh: &Mesh, shape: &[usize]) -> Result<Rule> {
-        let fused = self
-            .sections
-            .as_ref()
-            .map(|sections| Ok::<_, Error>((self.fused_dim(sections, shape)?, sections)))
-            .transpose()?;
+        let fused = match &self.sections {
+            Some(sections) => Some((self.fused_dim(sections, shape)?, sections)),
+            None => None,
+        };
         let splits = self.split.iter().map(|(axis, dim)| match fused {
             Some((fused, sections)) if fused == *dim => {
                 (axis, Placement::Sections { dim: fused, sections: sections.clone() })

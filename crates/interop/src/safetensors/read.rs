@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use safetensors::tensor::Metadata;
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 use shardkeep_format::{Catalog, Framework, Leaf, printable};
 use shardkeep_layout::{element_count, row_major_strides};
 use shardkeep_store::FileReader;
 
-use super::{DTYPES, MAX_HEADER_BYTES};
-use crate::foreign::{Builder, Stretch, Tensor};
+use super::header::{DTYPES, MAX_HEADER_BYTES};
+use crate::files::{read_at, unsupported};
+use crate::foreign::{Builder, ByteRange, Tensor};
 
-pub(crate) fn read(builder: &mut Builder, file: &dyn FileReader, whole: Stretch) -> Result<()> {
+pub(crate) fn read(builder: &mut Builder, file: &dyn FileReader, whole: ByteRange) -> Result<()> {
     let path = &builder.file_path(whole.file);
     let (header, data_start) = read_header(file, path)?;
     if header.metadata().iter().flatten().any(|(key, value)| key == "format" && value == "pt") {
@@ -24,29 +25,23 @@ pub(crate) fn read(builder: &mut Builder, file: &dyn FileReader, whole: Stretch)
         let their_name = info.dtype.to_string();
         let Some(&(dtype, _)) = DTYPES.iter().find(|it| it.1 == their_name) else {
             let message = format!("{}: shardkeep has no dtype for {their_name}", printable(&name));
-            return Err(Error::new(ErrorKind::Unsupported, message).about(path.display()));
+            return Err(unsupported(path, message));
         };
         element_count(&info.shape).map_err(|error| Error::damaged(path, error))?;
         let (start, end) = info.data_offsets;
         let bytes =
-            Stretch { offset: data_start + start as u64, len: (end - start) as u64, ..whole };
-        let tensor = Tensor::within(
-            &bytes,
-            0,
-            dtype,
-            info.shape[..].into(),
-            &row_major_strides(&info.shape),
-        );
-        builder.tensor(
-            name.into(),
-            &tensor.ok_or_else(|| Error::damaged(path, "a tensor overruns its place"))?,
-        )?;
+            ByteRange { offset: data_start + start as u64, len: (end - start) as u64, ..whole };
+        let strides = row_major_strides(&info.shape);
+        let tensor = Tensor::within(&bytes, 0, dtype, info.shape[..].into(), &strides);
+        let tensor = tensor.ok_or_else(|| Error::damaged(path, "a tensor overruns its place"))?;
+        builder.tensor(name.into(), &tensor)?;
     }
     builder.catalog.metadata.extend(header.metadata().clone().unwrap_or_default());
     Ok(())
 }
 
-/// The format has no ties. Its own writer leaves the second name out, and lists it in the metadata.
+/// Adds the second names of tied tensors. The format cannot express them, so its own writer leaves
+/// the second name out, and lists it in the metadata.
 pub(crate) fn restore_ties(catalog: &mut Catalog) {
     let stored: HashMap<_, _> =
         catalog.leaves.iter().map(|leaf| (leaf.path.name(), leaf.clone())).collect();
@@ -59,34 +54,23 @@ pub(crate) fn restore_ties(catalog: &mut Catalog) {
 
 /// The checked header, and where the data starts.
 fn read_header(file: &dyn FileReader, path: &Path) -> Result<(Metadata, u64)> {
-    let read = |offset: u64, len: usize| {
-        let mut bytes = vec![0; len];
-        file.read_at(offset, &mut bytes)
-            .map(|()| bytes)
-            .map_err(|error| Error::io("read", path, error))
-    };
-    let len = usize::from_le_bytes(read(0, 8)?.try_into().expect("it has 8 bytes"));
-    if len > MAX_HEADER_BYTES {
-        return Err(Error::damaged(path, format!("its header claims {len} bytes")));
+    let damaged = |what: String| Error::damaged(path, what);
+    let len = u64::from_le_bytes(read_at(file, path, 0, 8)?.try_into().expect("it has 8 bytes"));
+    if len > MAX_HEADER_BYTES as u64 {
+        return Err(damaged(format!("its header claims {len} bytes")));
     }
-    if len as u64 > file.size() - 8 {
-        return Err(Error::damaged(
-            path,
-            format!("it is cut short, inside a header of {len} bytes"),
-        ));
+    let (size, data_start) = (file.size(), 8 + len);
+    if data_start > size {
+        return Err(damaged(format!("it is cut short, inside a header of {len} bytes")));
     }
-    let malformed = |error: serde_json::Error| {
-        Error::damaged(path, format!("its header is wrong: {}", printable(&error.to_string())))
-    };
-    let header: Metadata = serde_json::from_slice(&read(8, len)?).map_err(malformed)?;
-    let (data_start, expected) =
-        (8 + len as u64, (8 + len as u64).saturating_add(header.data_len() as u64));
-    if file.size() != expected {
-        let cause = if file.size() < expected { "it is cut short: " } else { "" };
-        return Err(Error::damaged(
-            path,
-            format!("{cause}it has {} bytes, and should have {expected}", file.size()),
-        ));
+    let header: Metadata =
+        serde_json::from_slice(&read_at(file, path, 8, len)?).map_err(|error| {
+            damaged(format!("its header is wrong: {}", printable(&error.to_string())))
+        })?;
+    let expected = data_start.saturating_add(header.data_len() as u64);
+    if size != expected {
+        let cause = if size < expected { "it is cut short: " } else { "" };
+        return Err(damaged(format!("{cause}it has {size} bytes, and should have {expected}")));
     }
     Ok((header, data_start))
 }

@@ -3,39 +3,35 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Map, json};
-use shardkeep::internal::batches;
-use shardkeep::{Error, Result};
+use shardkeep_core::{Error, ErrorExt, Result, batches};
 use shardkeep_format::printable;
 
-use super::{DTYPES, INDEX, LONE, MAX_HEADER_BYTES, SUFFIX};
-use crate::export::{Chosen, Item, OutputFile};
+use super::header::{DTYPES, MAX_HEADER_BYTES};
+use crate::names::{SAFETENSORS_FILE, SAFETENSORS_INDEX, SAFETENSORS_SUFFIX};
+use crate::output::{Chosen, Item, OutputFile};
 
-/// `transformers` ties this to the embedding when it loads, and stores only that.
+/// `transformers` ties this tensor to the embedding when it loads, and stores only the embedding.
 const TIED_HEAD: &str = "lm_head.weight";
 
 type Named<'a> = (String, &'a Item);
 
-/// One file of `lone_name`, or else a folder's files, with the index last.
+/// Returns one file called `single_file`, or else the files of a folder, with the index last.
 pub(crate) fn arrange(
     chosen: &Chosen,
     mut metadata: BTreeMap<String, String>,
-    lone_name: Option<&str>,
+    single_file: Option<&str>,
     max_size: Option<u64>,
 ) -> Result<Vec<OutputFile>> {
-    let mut items = Vec::from_iter(
-        chosen
-            .leaves
-            .iter()
-            .filter_map(|(path, it)| Some((path.name(), &chosen.items[*it.tensor()?]))),
-    );
+    let leaves = chosen.leaves.iter();
+    let tensors = leaves.filter_map(|(path, it)| Some((path.name(), &chosen.items[*it.tensor()?])));
+    let mut items = Vec::from_iter(tensors);
     let mut names = HashSet::from(["__metadata__"]);
     if let Some((name, _)) = items.iter().find(|it| !names.insert(&it.0)) {
-        return Err(Error::invalid(format!(
-            "the name {} is taken twice, which safetensors does not allow",
-            printable(name)
-        )));
+        let name = printable(name);
+        let why = format!("the name {name} is taken twice, which safetensors does not allow");
+        return Err(Error::invalid(why));
     }
-    if let Some(name) = lone_name {
+    if let Some(name) = single_file {
         return Ok(vec![file(name, items, &metadata)?]);
     }
     // Hugging Face's loaders look for this entry.
@@ -47,26 +43,26 @@ pub(crate) fn arrange(
         metadata.insert(TIED_HEAD.into(), kept.clone());
         items.remove(head);
     }
-    let room = max_size.map_or(usize::MAX / 2, |size| {
+    let limit = max_size.map_or(usize::MAX / 2, |size| {
         (size as usize).saturating_sub(json!(metadata).to_string().len() + 32)
     });
     let weight = |(name, item): &Named<'_>| {
         item.bytes() as usize + json!(name).to_string().len() + 100 + 21 * item.shape.len()
     };
-    let groups = Vec::from_iter(batches(items.iter().cloned(), room, weight));
+    let groups = Vec::from_iter(batches(items.iter().cloned(), limit, weight));
     let (count, mut files, mut weight_map) = (groups.len(), Vec::new(), BTreeMap::new());
     if count <= 1 {
-        return Ok(vec![file(LONE, items, &metadata)?]);
+        return Ok(vec![file(SAFETENSORS_FILE, items, &metadata)?]);
     }
     for (number, group) in (1..).zip(groups) {
-        let name = format!("model-{number:05}-of-{count:05}{SUFFIX}");
+        let name = format!("model-{number:05}-of-{count:05}{SAFETENSORS_SUFFIX}");
         weight_map.extend(group.iter().map(|it| (it.0.clone(), name.clone())));
         files.push(file(&name, group, &metadata)?);
     }
     let total: u64 = items.iter().map(|it| it.1.bytes()).sum();
     let index =
         format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": weight_map}));
-    files.push(OutputFile::new(INDEX, index.as_bytes()));
+    files.push(OutputFile::new(SAFETENSORS_INDEX, index.as_bytes()));
     Ok(files)
 }
 
@@ -81,25 +77,19 @@ fn file(
     header.extend((!metadata.is_empty()).then(|| ("__metadata__".to_owned(), json!(metadata))));
     for (name, item) in &items {
         let Some((_, dtype)) = DTYPES.iter().find(|it| it.0 == item.dtype) else {
-            return Err(Error::invalid(format!(
-                "{} is {}, which safetensors lacks",
-                printable(name),
-                item.dtype
-            )));
+            let why = format!("{} is {}, which safetensors lacks", printable(name), item.dtype);
+            return Err(Error::invalid(why));
         };
         let offsets = [end, end + item.bytes()];
-        header.insert(
-            name.clone(),
-            json!({"dtype": dtype, "shape": &item.shape[..], "data_offsets": offsets}),
-        );
+        let entry = json!({"dtype": dtype, "shape": &item.shape[..], "data_offsets": offsets});
+        header.insert(name.clone(), entry);
         end = offsets[1];
     }
     let mut text = json!(header).to_string().into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
     if text.len() > MAX_HEADER_BYTES {
-        return Err(Error::invalid(
-            "there are too many tensors for one safetensors file; use --max-file-size",
-        ));
+        let why = "there are too many tensors for one safetensors file; use --max-file-size";
+        return Err(Error::invalid(why));
     }
     let mut file = OutputFile::new(name, &[&text.len().to_le_bytes(), &text[..]].concat());
     items.iter().for_each(|it| _ = file.push_item(it.1));

@@ -1,4 +1,4 @@
-//! Finding the pickle and the storages, in a zip file or in the format before it.
+//! Finding the pickle and the storages, in a zip file or in torch's legacy format.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, ErrorKind as IoKind, Read, Seek, SeekFrom};
@@ -6,20 +6,19 @@ use std::path::Path;
 
 use ::zip::result::ZipError;
 use ::zip::{CompressionMethod, ZipArchive};
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 use shardkeep_format::{Framework, printable};
 use shardkeep_store::FileReader;
 
 use super::objects::convert;
+use super::storages::Storages;
 use super::tensors::reference;
-use crate::foreign::{Builder, Stretch, Tensor, Window};
+use crate::files::unsupported;
+use crate::foreign::{Builder, ByteRange, FileSlice, Tensor};
 use crate::pickle::{self, Node, Pickle};
 use crate::tree::Tree;
 
 const LEGACY_MAGIC: u128 = 0x1950_a86a_20f9_469c_fc6c;
-
-/// By their keys.
-pub(super) type Storages = HashMap<String, Stretch>;
 
 /// Whether a file's first bytes are those of a zip file, or of a pickle that may be torch's.
 pub(crate) fn may_start_with(start: &[u8]) -> bool {
@@ -29,19 +28,17 @@ pub(crate) fn may_start_with(start: &[u8]) -> bool {
         || start.len() > 4 && in_decimal.as_bytes().starts_with(start)
 }
 
-/// Reads the archive that is `whole` of `file`. Notes call what it holds `name`.
+/// Reads the archive in the range `whole` of `file`. Notes refer to its contents as `name`.
 pub(crate) fn read(
     builder: &mut Builder,
     file: &dyn FileReader,
-    whole: Stretch,
+    whole: ByteRange,
     name: &str,
 ) -> Result<Tree<Tensor>> {
     let (path, mut start) = (builder.file_path(whole.file), [0; 2]);
-    let mut input = BufReader::with_capacity(4096, Window::new(file, whole.offset, whole.len));
-    input
-        .read_exact(&mut start)
-        .and_then(|()| input.seek_relative(-2))
-        .map_err(|error| failure(&path, error))?;
+    let mut input = BufReader::with_capacity(4096, FileSlice::new(file, whole.offset, whole.len));
+    let peeked = input.read_exact(&mut start).and_then(|()| input.seek_relative(-2));
+    peeked.map_err(|error| failure(&path, error))?;
     builder.framework = Framework::Torch;
     let (pickle, storages) = match &start {
         b"PK" => zipped(builder, input, whole, &path)?,
@@ -53,7 +50,7 @@ pub(crate) fn read(
 /// Reads a file that is one pickle, with no storages.
 pub(crate) fn read_pickle(builder: &mut Builder, path: &Path) -> Result<Tree<Tensor>> {
     let (file, whole) = builder.open(path)?;
-    let pickle = pickle::parse(BufReader::new(Window::new(&*file, 0, whole.len)))
+    let pickle = pickle::parse(BufReader::new(FileSlice::new(&*file, 0, whole.len)))
         .map_err(|error| failure(path, error))?;
     convert(builder, &pickle, &Storages::new(), "").map_err(|error| error.about(path.display()))
 }
@@ -66,20 +63,18 @@ fn failure(path: &Path, error: io::Error) -> Error {
     }
 }
 
-fn unsupported(path: &Path, why: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, why).about(path.display())
-}
-
 const BIG_ENDIAN: &str = "a big-endian machine wrote it; load it with torch, and save it again";
 
 fn zipped(
     builder: &mut Builder,
     input: impl Read + Seek,
-    whole: Stretch,
+    whole: ByteRange,
     path: &Path,
 ) -> Result<(Pickle, Storages)> {
+    let is_of_content =
+        |kind| matches!(kind, IoKind::UnexpectedEof | IoKind::InvalidData | IoKind::InvalidInput);
     let failed = |what: &str, error| match error {
-        ZipError::Io(error) if error.raw_os_error().is_some() => Error::io("read", path, error),
+        ZipError::Io(error) if !is_of_content(error.kind()) => Error::io("read", path, error),
         error => Error::damaged(path, format!("{what} ({error})")),
     };
     let mut archive = ZipArchive::new(input)
@@ -89,48 +84,33 @@ fn zipped(
         let mut record =
             archive.by_index_raw(number).map_err(|it| failed("a zip record is malformed", it))?;
         let full_name = String::from_utf8_lossy(record.name_raw()).into_owned();
-        let (name, len, crc) = (
-            full_name.split_once('/').map_or("", |it| it.1),
-            record.compressed_size(),
-            record.crc32(),
-        );
+        let name = full_name.split_once('/').map_or("", |it| it.1);
+        let (len, crc) = (record.compressed_size(), record.crc32());
         let key = name.strip_prefix("data/").filter(|key| !key.is_empty());
         if name == "constants.pkl" {
-            return Err(unsupported(
-                path,
-                "it is a TorchScript program; save its `state_dict()` with torch.save",
-            ));
+            let why = "it is a TorchScript program; save its `state_dict()` with torch.save";
+            return Err(unsupported(path, why));
         }
         if key.is_none() && !["data.pkl", "byteorder"].contains(&name) {
             continue;
         }
         if record.compression() != CompressionMethod::Stored || record.encrypted() {
-            return Err(unsupported(
-                path,
-                "another tool has compressed its records; load it with torch, and save it again",
-            ));
+            let why =
+                "another tool has compressed its records; load it with torch, and save it again";
+            return Err(unsupported(path, why));
         }
-        let start = record
-            .data_start()
-            .filter(|start| start.checked_add(len).is_some_and(|end| end <= whole.len));
-        let stretch = Stretch {
-            offset: whole.offset
-                + start.ok_or_else(|| failure(path, IoKind::UnexpectedEof.into()))?,
-            len,
-            ..whole
-        };
-        // torch can be told to write zeros in their place.
+        let range = record.data_start().and_then(|start| whole.checked_slice(start, len));
+        let range = range.ok_or_else(|| failure(path, IoKind::UnexpectedEof.into()))?;
+        // torch can be told to write zeros instead of CRCs.
         let has_crc = crc != 0 || len == 0;
         if let Some(key) = key {
-            builder.records.extend(has_crc.then(|| (stretch, crc, printable(name).into_owned())));
-            storages.insert(key.to_owned(), stretch);
+            builder.records.extend(has_crc.then(|| (range, crc, printable(name).into_owned())));
+            storages.insert(key.to_owned(), range);
             continue;
         }
         let mut bytes = Vec::new();
-        (&mut record)
-            .take(pickle::MAX_BYTES)
-            .read_to_end(&mut bytes)
-            .map_err(|error| failure(path, error))?;
+        let read = (&mut record).take(pickle::MAX_BYTES).read_to_end(&mut bytes);
+        read.map_err(|error| failure(path, error))?;
         match name {
             _ if len > pickle::MAX_BYTES => {
                 return Err(unsupported(path, "its pickle is longer than 1 GiB"));
@@ -145,10 +125,8 @@ fn zipped(
             _ => {}
         }
         if !has_crc {
-            builder.note(
-                "it was written without CRCs, so its tensors cannot be checked",
-                path.display(),
-            );
+            let note = "it was written without CRCs, so its tensors cannot be checked";
+            builder.note(note, path.display());
         }
     }
     let not_torchs =
@@ -156,19 +134,18 @@ fn zipped(
     Ok((pickle.ok_or_else(not_torchs)?, storages))
 }
 
-/// Five pickles, of which the last lists the storages. Each then follows its number of elements.
+/// Reads the legacy format. It starts with five pickles, the last of which lists the storages.
+/// Each storage then follows, as its number of elements and its bytes.
 fn legacy(
-    mut input: BufReader<Window<'_>>,
-    whole: Stretch,
+    mut input: BufReader<FileSlice<'_>>,
+    whole: ByteRange,
     path: &Path,
 ) -> Result<(Pickle, Storages)> {
     let mut next = || pickle::parse(&mut input).map_err(|error| failure(path, error));
     let magic = next()?;
     if !matches!(magic.node(magic.root), Node::BigInt(number) if **number == LEGACY_MAGIC.into()) {
-        return Err(Error::invalid(format!(
-            "{} is a pickle, but not one of torch.save",
-            path.display()
-        )));
+        let why = format!("{} is a pickle, but not one of torch.save", path.display());
+        return Err(Error::invalid(why));
     }
     let (_version, system, pickle, keys) = (next()?, next()?, next()?, next()?);
     let is_false = |pair: &[_]| {
@@ -188,19 +165,10 @@ fn legacy(
         let mut skip = || {
             let mut count = [0; 8];
             input.read_exact(&mut count)?;
-            let (start, len) = (
-                input.stream_position()?,
-                u64::from_le_bytes(count).saturating_mul(dtype.size() as u64),
-            );
-            let end = start
-                .checked_add(len)
-                .filter(|&end| end <= whole.len)
-                .ok_or(IoKind::UnexpectedEof)?;
-            input.seek(SeekFrom::Start(end)).map(|_| Stretch {
-                offset: whole.offset + start,
-                len,
-                ..whole
-            })
+            let start = input.stream_position()?;
+            let len = u64::from_le_bytes(count).saturating_mul(dtype.size() as u64);
+            let range = whole.checked_slice(start, len).ok_or(IoKind::UnexpectedEof)?;
+            input.seek(SeekFrom::Start(start + len)).map(|_| range)
         };
         storages.insert((*key).to_owned(), skip().map_err(|error| failure(path, error))?);
     }

@@ -1,11 +1,11 @@
-//! Python's own types that a pickle makes by a call, as the values that the Python package stores.
+//! Converting the standard types that a pickle builds by a call, such as sets, to tagged values.
 
 use std::borrow::Cow;
 
 use shardkeep_format::Value;
 
 use crate::pickle::{Id, Node, Pickle};
-use crate::tree::{as_text, text};
+use crate::tree::{as_text, tagged, text};
 
 /// Protocol 2 has no bytes, and writes them as text to be encoded.
 pub(super) fn bytes(pickle: &Pickle, id: Id) -> Option<Cow<'_, [u8]>> {
@@ -24,10 +24,6 @@ pub(super) fn bytes(pickle: &Pickle, id: Id) -> Option<Cow<'_, [u8]>> {
     }
 }
 
-pub(super) fn tagged(tag: &str, plain: Value) -> Value {
-    Value::Tagged(tag.into(), plain.into())
-}
-
 /// The result of calling `class`, if it is a known one. `items` were appended afterwards.
 pub(super) fn build(class: &str, arguments: &[Value], items: &[Value]) -> Option<Value> {
     let builtin = class.strip_prefix("builtins.").or(class.strip_prefix("__builtin__."));
@@ -44,13 +40,10 @@ pub(super) fn build(class: &str, arguments: &[Value], items: &[Value]) -> Option
             tagged("timedelta", all())
         }
         ("collections.Counter", [counts @ Value::Map(_)]) => tagged("counter", counts.clone()),
-        ("collections.deque", [] | [Value::Tuple(_), Value::Int(_)]) => tagged(
-            "deque",
-            Value::Tuple(vec![
-                Value::List(items.to_vec()),
-                arguments.get(1).cloned().unwrap_or(Value::None),
-            ]),
-        ),
+        ("collections.deque", [] | [Value::Tuple(_), Value::Int(_)]) => {
+            let max_len = arguments.get(1).cloned().unwrap_or(Value::None);
+            tagged("deque", Value::Tuple(vec![Value::List(items.to_vec()), max_len]))
+        }
         ("torch.Size", [sizes @ Value::Tuple(_)]) => tagged("torch.size", sizes.clone()),
         ("torch.device", [kind @ Value::Text(_)]) => tagged("torch.device", kind.clone()),
         ("torch.device", [Value::Text(kind), Value::Int(index)]) => {

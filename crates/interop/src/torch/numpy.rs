@@ -2,14 +2,13 @@
 
 use std::borrow::Cow;
 
-use shardkeep::DType;
-use shardkeep_format::{Value, cast};
+use shardkeep_format::{DType, Value, cast};
 use shardkeep_layout::{Dims, element_count, row_major_strides};
 
 use super::builtins::bytes;
 use crate::foreign::{Builder, Tensor};
 use crate::pickle::{Id, Node, Object, Pickle};
-use crate::tree::{Tree, number};
+use crate::tree::{Tree, number, tagged};
 
 /// The little-endian bytes at `data`, with their dtype.
 fn elements(pickle: &Pickle, dtype: Id, data: Id) -> Option<(DType, Cow<'_, [u8]>)> {
@@ -24,18 +23,16 @@ fn elements(pickle: &Pickle, dtype: Id, data: Id) -> Option<(DType, Cow<'_, [u8]
         "c" => format!("complex{bits}"),
         _ => return None,
     };
-    let (order, dtype, mut data) = (
-        pickle.text(*pickle.sequence(dtype.state?)?.get(1)?)?,
-        super::dtype_named(&name)?,
-        bytes(pickle, data)?,
-    );
+    let order = pickle.text(*pickle.sequence(dtype.state?)?.get(1)?)?;
+    let (dtype, mut data) = (super::storages::dtype_named(&name)?, bytes(pickle, data)?);
     if order == ">" {
         data.to_mut().chunks_mut(dtype.component().size()).for_each(<[u8]>::reverse);
     }
     Some((dtype, data))
 }
 
-/// `None` unless it is one of numpy's, of numbers. Also returns the bytes that it took.
+/// Rebuilds a numeric numpy array or scalar, and returns it with the number of bytes that it keeps
+/// in memory. Returns `None` for any other object.
 pub(super) fn rebuild(
     builder: &mut Builder,
     pickle: &Pickle,
@@ -47,7 +44,7 @@ pub(super) fn rebuild(
         ("multiarray.scalar", &[dtype, data]) => {
             let (dtype, data) = elements(pickle, dtype, data)?;
             return Some((
-                Tree::Value(Value::Tagged(format!("numpy.{dtype}"), scalar(dtype, &data)?.into())),
+                Tree::Value(tagged(&format!("numpy.{dtype}"), scalar(dtype, &data)?)),
                 0,
             ));
         }
@@ -62,12 +59,11 @@ pub(super) fn rebuild(
         }
         _ => return None,
     };
-    let shape: Dims =
-        pickle.sequence(shape)?.iter().map(|&len| pickle.count(len)).collect::<Option<_>>()?;
+    let shape = pickle.dims(shape)?;
     let (dtype, data) = elements(pickle, dtype, data)?;
-    element_count(&shape)
-        .ok()
-        .filter(|count| count.checked_mul(dtype.size()) == Some(data.len()))?;
+    if element_count(&shape).ok()?.checked_mul(dtype.size())? != data.len() {
+        return None;
+    }
     let reversed = |dims: &[usize]| Dims::from_iter(dims.iter().rev().copied());
     let strides = if is_fortran {
         reversed(&row_major_strides(&reversed(&shape)))
@@ -90,10 +86,9 @@ fn scalar(dtype: DType, bytes: &[u8]) -> Option<Value> {
     (bytes.len() == dtype.size()).then(|| match dtype {
         DType::Bool => Value::Bool(bytes != [0]),
         _ if dtype.is_float() => float(bytes),
-        _ if dtype.component() != dtype => Value::Tagged(
-            "complex".into(),
-            Value::Tuple(bytes.chunks(bytes.len() / 2).map(float).collect()).into(),
-        ),
+        _ if dtype.component() != dtype => {
+            tagged("complex", Value::Tuple(bytes.chunks(bytes.len() / 2).map(float).collect()))
+        }
         _ if dtype.name().starts_with('u') => number(num_bigint::BigUint::from_bytes_le(bytes)),
         _ => number(num_bigint::BigInt::from_signed_bytes_le(bytes)),
     })

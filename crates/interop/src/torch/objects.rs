@@ -1,22 +1,22 @@
 //! From a pickle's nodes to a tree of tensors and plain values.
 
-use shardkeep::{Error, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 use shardkeep_format::{MAX_VALUE_DEPTH, Value, printable};
 
-use super::archive::Storages;
-use super::builtins::{self, tagged};
+use super::builtins;
+use super::storages::{Storages, dtype_named};
 use super::{numpy, tensors};
 use crate::foreign::{Builder, Tensor};
 use crate::pickle::{Id, Node, Object, Pickle};
-use crate::tree::{Tree, number, text};
+use crate::tree::{Tree, key_name, number, tagged, text};
 
-/// Shared nodes are copied to each place that has them, so a short pickle can unfold without end.
-/// A tree may weigh this many times the pickle's length, beside some weight that is free.
+/// A shared node is copied to each place that refers to it, so a short pickle can expand without
+/// limit. A tree may take this many times the pickle's length in memory, plus `FREE_TREE_BYTES`.
 const MOST_EXPANSION: usize = 256;
-const FREE_WEIGHT: usize = 32 << 20;
-const MOST_WEIGHT: usize = 8 << 30;
+const FREE_TREE_BYTES: usize = 32 << 20;
+const MAX_TREE_BYTES: usize = 8 << 30;
 /// About the bytes that a node of the tree takes.
-const NODE_WEIGHT: usize = 128;
+const NODE_BYTES: usize = 128;
 
 type Converted = Result<Tree<Tensor>>;
 
@@ -27,27 +27,28 @@ struct Conversion<'a> {
     /// The nodes from the root to here.
     ancestors: Vec<Id>,
     keys: Vec<String>,
-    room: usize,
+    /// How many more bytes the tree may take.
+    bytes_left: usize,
 }
 
-/// Messages call the root `name`.
+/// Converts a whole pickle. Messages refer to its root as `name`.
 pub(super) fn convert(
     builder: &mut Builder,
     pickle: &Pickle,
     storages: &Storages,
     name: &str,
 ) -> Converted {
-    let room = MOST_WEIGHT.min(FREE_WEIGHT + MOST_EXPANSION * pickle.len as usize);
+    let bytes_left = MAX_TREE_BYTES.min(FREE_TREE_BYTES + MOST_EXPANSION * pickle.len as usize);
     let keys = Vec::from_iter((!name.is_empty()).then(|| name.to_owned()));
-    Conversion { builder, pickle, storages, ancestors: Vec::new(), keys, room }.tree(pickle.root)
+    Conversion { builder, pickle, storages, ancestors: Vec::new(), keys, bytes_left }
+        .tree(pickle.root)
 }
 
 impl Conversion<'_> {
     fn place(&self) -> String {
-        if self.keys.is_empty() {
-            "the whole".into()
-        } else {
-            printable(&self.keys.join(".")).into_owned()
+        match self.keys.is_empty() {
+            true => "the whole".into(),
+            false => printable(&self.keys.join(".")).into_owned(),
         }
     }
 
@@ -56,20 +57,19 @@ impl Conversion<'_> {
         self.spend(subject.len()).map(|()| self.builder.note(note, subject))
     }
 
-    fn spend(&mut self, weight: usize) -> Result<()> {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
         let too_much = || Error::invalid("its pickle unfolds past the limit on expansion");
-        self.room = self.room.checked_sub(weight).ok_or_else(too_much)?;
+        self.bytes_left = self.bytes_left.checked_sub(bytes).ok_or_else(too_much)?;
         Ok(())
     }
 
     fn tree(&mut self, id: Id) -> Converted {
-        self.spend(NODE_WEIGHT)?;
+        self.spend(NODE_BYTES)?;
         if self.ancestors.contains(&id) {
-            return self
-                .note("it refers to something that holds it, and has become none", "a cycle")
-                .map(|()| Value::None.into());
+            self.note("it refers to something that holds it, and has become none", "a cycle")?;
+            return Ok(Value::None.into());
         }
-        // A tag takes a level of its own.
+        // Some levels are reserved, because a tag adds one to the value's depth.
         if self.ancestors.len() >= MAX_VALUE_DEPTH - 4 {
             return Err(Error::invalid("it is nested past the limit on depth").about(self.place()));
         }
@@ -99,8 +99,8 @@ impl Conversion<'_> {
                     .note("a key holds a tensor, and has become text", "a dict")
                     .map(|()| text(format!("tensor {}", pair[0])))?,
             };
-            let name = if let Value::Text(name) = &key { name.clone() } else { key.to_string() };
-            Ok((key, self.below(name, pair[1])?))
+            let item = self.below(key_name(&key), pair[1])?;
+            Ok((key, item))
         };
         ids.chunks(2).map(entry).collect::<Result<_>>().map(Tree::Map)
     }
@@ -128,23 +128,20 @@ impl Conversion<'_> {
             Node::Tuple(items) => return self.items(items).map(Tree::Tuple),
             Node::Dict(entries) => return self.entries(entries),
             node @ (Node::Set(items) | Node::FrozenSet(items)) => {
-                let (list, tag) = (
-                    Tree::List(self.items(items)?),
-                    if let Node::Set(_) = node { "set" } else { "frozenset" },
-                );
+                let list = Tree::List(self.items(items)?);
+                let tag = if let Node::Set(_) = node { "set" } else { "frozenset" };
                 return Ok(list.to_value().map_or(list, |items| Tree::Value(tagged(tag, items))));
             }
-            Node::Global(name) => match name.strip_prefix("torch.").and_then(super::dtype_named) {
+            Node::Global(name) => match name.strip_prefix("torch.").and_then(dtype_named) {
                 Some(dtype) => tagged("torch.dtype", text(dtype.name())),
                 None => self.note("code is not kept, only its name", name).map(|()| text(name))?,
             },
             &Node::Persistent(inner) => {
-                return match tensors::reference(pickle, id) {
-                    Some(storage) => self.tensor(storage.whole(self.storages)),
-                    None => {
-                        self.note(PLAIN, "an outside reference").and_then(|()| self.tree(inner))
-                    }
-                };
+                if let Some(storage) = tensors::reference(pickle, id) {
+                    return self.tensor(storage.whole(self.storages));
+                }
+                self.note(PLAIN, "an outside reference")?;
+                return self.tree(inner);
             }
             Node::Object(object) => return self.object(id, object),
         }))
@@ -172,13 +169,9 @@ impl Conversion<'_> {
                 self.note(ATTRIBUTES, "Parameter").and_then(|()| self.tree(data))
             }
             ("torch._tensor._rebuild_from_type_v2", &[function, kind, inner, _]) => {
-                let (kind, call) = (
-                    pickle.global(kind).unwrap_or(class),
-                    pickle.global(function).zip(pickle.sequence(inner)),
-                );
-                match call.and_then(|(function, inner)| {
-                    tensors::rebuild(pickle, self.storages, function, inner)
-                }) {
+                let kind = pickle.global(kind).unwrap_or(class);
+                let call = pickle.global(function).zip(pickle.sequence(inner));
+                match call.and_then(|it| tensors::rebuild(pickle, self.storages, it.0, it.1)) {
                     Some(tensor) => self.note(ATTRIBUTES, kind).and_then(|()| self.tensor(tensor)),
                     None => self.unknown(kind, object),
                 }
@@ -190,11 +183,9 @@ impl Conversion<'_> {
             }
             // Before Python 3, its items were a list of pairs.
             ("collections.OrderedDict", &[pairs]) if object.entries.is_empty() => {
-                let pairs = pickle.sequence(pairs).and_then(|all| {
-                    all.iter()
-                        .map(|&it| pickle.sequence(it).filter(|it| it.len() == 2))
-                        .collect::<Option<Vec<_>>>()
-                });
+                let pair = |&id: &Id| pickle.sequence(id).filter(|it| it.len() == 2);
+                let pairs: Option<Vec<_>> =
+                    pickle.sequence(pairs).and_then(|all| all.iter().map(pair).collect());
                 match pairs {
                     Some(pairs) => self.ordered_dict(&pairs.concat(), object.state),
                     None => self.unknown(class, object),
@@ -214,7 +205,7 @@ impl Conversion<'_> {
         }
     }
 
-    /// Of its attributes, only a state dict's `_metadata` is kept.
+    /// Converts an `OrderedDict`. Of its attributes, only a state dict's `_metadata` is kept.
     fn ordered_dict(&mut self, entries: &[Id], attributes: Option<Id>) -> Converted {
         let (pickle, mut modules) = (self.pickle, Vec::new());
         let (pairs, mut is_whole) = match attributes.map(|id| pickle.node(id)) {
@@ -234,24 +225,21 @@ impl Conversion<'_> {
             is_whole &= modules.len() == metadata.entries().len();
         }
         if !is_whole {
-            self.note(
-                "its attributes are not kept, but for a state dict's module versions",
-                "OrderedDict",
-            )?;
+            let note = "its attributes are not kept, but for a state dict's module versions";
+            self.note(note, "OrderedDict")?;
         }
         Ok(self.entries(entries)?.with_modules(modules))
     }
 
-    /// A type of Python's own, or else whatever the object was made from and filled with.
+    /// Converts a standard type to its value, and any other object to its arguments, items and
+    /// state.
     fn unknown(&mut self, class: &str, object: &Object) -> Converted {
         let (arguments, items) = (self.items(&object.arguments)?, self.items(&object.items)?);
         let values =
             |all: &[Tree<Tensor>]| all.iter().map(Tree::to_value).collect::<Option<Vec<_>>>();
         let is_bare = object.state.is_none() && object.entries.is_empty();
         let known = values(&arguments).zip(values(&items)).filter(|_| is_bare);
-        if let Some(value) =
-            known.and_then(|(arguments, items)| builtins::build(class, &arguments, &items))
-        {
+        if let Some(value) = known.and_then(|it| builtins::build(class, &it.0, &it.1)) {
             return Ok(Tree::Value(value));
         }
         self.note(PLAIN, class)?;
@@ -266,11 +254,8 @@ impl Conversion<'_> {
             parts.push(("entries", self.entries(&object.entries)?));
         }
         let state = object.state.map(|state| self.tree(state)).transpose()?;
-        parts.extend(
-            state
-                .filter(|it| !matches!(it, Tree::Map(entries) if entries.is_empty()))
-                .map(|it| ("state", it)),
-        );
+        let state = state.filter(|it| !matches!(it, Tree::Map(entries) if entries.is_empty()));
+        parts.extend(state.map(|it| ("state", it)));
         Ok(match parts.len() {
             1 => parts.remove(0).1,
             _ => Tree::Map(parts.into_iter().map(|(name, part)| (text(name), part)).collect()),

@@ -1,18 +1,18 @@
 //! The calls by which a pickle rebuilds torch's tensors.
 
-use shardkeep::{DType, Error, ErrorKind, Result};
+use shardkeep_core::{Error, ErrorExt, ErrorKind, Result};
+use shardkeep_format::DType;
 use shardkeep_layout::Dims;
 
-use super::archive::Storages;
-use super::{STORAGES, dtype_named};
-use crate::foreign::{Stretch, Tensor};
+use super::storages::{STORAGES, Storages, dtype_named};
+use crate::foreign::{ByteRange, Tensor};
 use crate::pickle::{Id, Node, Pickle};
 
-/// A pickle's name for a storage.
+/// A pickle's reference to a storage.
 pub(super) struct Reference<'a> {
     pub(super) key: &'a str,
     pub(super) dtype: DType,
-    /// In the oldest files, the part of the storage that is meant starts at this element.
+    /// The oldest files can refer to a view of a storage, which starts at this element.
     start: usize,
 }
 
@@ -46,7 +46,7 @@ fn damage(what: &str) -> Error {
 }
 
 impl Reference<'_> {
-    fn bytes<'s>(&self, storages: &'s Storages) -> Result<&'s Stretch> {
+    fn bytes<'s>(&self, storages: &'s Storages) -> Result<&'s ByteRange> {
         storages.get(self.key).ok_or_else(|| damage("its storage is missing from the file"))
     }
 
@@ -54,17 +54,16 @@ impl Reference<'_> {
     pub(super) fn whole(&self, storages: &Storages) -> Result<Tensor> {
         let bytes = self.bytes(storages)?;
         let len = (bytes.len as usize / self.dtype.size()).saturating_sub(self.start);
-        Tensor::within(bytes, self.start, self.dtype, [len][..].into(), &[1])
+        Tensor::vector(bytes, self.start, self.dtype, len)
             .ok_or_else(|| damage("its storage is too long"))
     }
 }
 
 fn dims(pickle: &Pickle, id: Id) -> Option<Dims> {
-    let id = pickle
-        .object(id)
-        .filter(|it| it.0 == "torch.Size")
-        .map_or(Some(id), |it| it.1.arguments.first().copied())?;
-    pickle.sequence(id)?.iter().map(|&len| pickle.count(len)).collect()
+    match pickle.object(id) {
+        Some(("torch.Size", size)) => pickle.dims(*size.arguments.first()?),
+        _ => pickle.dims(id),
+    }
 }
 
 /// `None` unless `function` makes a plain strided tensor of a dtype that we have.
@@ -82,17 +81,13 @@ pub(super) fn rebuild(
         _ => return None,
     };
     let is_set = |&id: &Id| matches!(pickle.node(id), Node::Bool(true));
-    if flags.is_some_and(
-        |&id| matches!(pickle.node(id), Node::Dict(entries) if entries.iter().any(is_set)),
-    ) {
+    let flags = flags.map(|&id| pickle.node(id));
+    if matches!(flags, Some(Node::Dict(entries)) if entries.iter().any(is_set)) {
         let why = "it is a conjugate or negative view; save its `.resolve_conj().resolve_neg()`";
         return Some(Err(Error::new(ErrorKind::Unsupported, why)));
     }
-    let (start, shape, strides) = (
-        pickle.count(*start)?.saturating_add(storage.start),
-        dims(pickle, *shape)?,
-        dims(pickle, *strides)?,
-    );
+    let start = pickle.count(*start)?.saturating_add(storage.start);
+    let (shape, strides) = (dims(pickle, *shape)?, dims(pickle, *strides)?);
     let view = |bytes| {
         Tensor::within(bytes, start, dtype, shape, &strides)
             .ok_or_else(|| damage("it overruns its storage"))

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use shardkeep::Result;
+use shardkeep_core::Result;
 use shardkeep_format::Value;
 use shardkeep_layout::row_major_strides;
 
-use super::STORAGES;
+use super::storages::STORAGES;
 use super::zip::{self, Record};
-use crate::export::{Item, OutputFile};
+use crate::output::{Item, OutputFile};
 use crate::pickle::Writer;
 use crate::tree::{Tree, number, text};
 
@@ -18,66 +18,53 @@ pub(crate) fn append(
     tree: &Tree<usize>,
     items: &[Item],
 ) -> Result<BTreeSet<String>> {
-    let (mut writer, mut keys) = (Writer::new(), HashMap::new());
-    write(&mut writer, tree, items, &mut keys)?;
+    let (mut writer, mut pickler) = (Writer::new(), Pickler { items, keys: HashMap::new() });
+    pickler.tree(&mut writer, tree)?;
     let simplified = std::mem::take(&mut writer.simplified);
-    let (pickle, mut storages) = (writer.finish(), Vec::from_iter(keys));
+    let (pickle, mut storages) = (writer.finish(), Vec::from_iter(pickler.keys));
     storages.sort_unstable_by_key(|it| it.1);
-    let mut records = Vec::from(
-        [("data.pkl", &pickle[..]), ("byteorder", b"little"), ("version", b"3\n")]
-            .map(|(name, bytes)| (format!("archive/{name}"), Record::Bytes(bytes))),
-    );
-    records.extend(
-        storages
-            .into_iter()
-            .map(|(item, key)| (format!("archive/data/{key}"), Record::Tensor(&items[item]))),
-    );
+    let fixed = [("data.pkl", &pickle[..]), ("byteorder", b"little"), ("version", b"3\n")];
+    let fixed = fixed.map(|(name, bytes)| (format!("archive/{name}"), Record::Bytes(bytes)));
+    let storage =
+        |(item, key): (usize, _)| (format!("archive/data/{key}"), Record::Tensor(&items[item]));
+    let records = Vec::from_iter(fixed.into_iter().chain(storages.into_iter().map(storage)));
     zip::append(file, &records);
     Ok(simplified)
 }
 
-/// `keys` has the key of each item's storage.
-fn write(
-    writer: &mut Writer,
-    tree: &Tree<usize>,
-    items: &[Item],
-    keys: &mut HashMap<usize, usize>,
-) -> Result<()> {
-    match tree {
-        Tree::Value(value) => writer.value(value),
-        Tree::List(all) => {
-            writer.list(|it| all.iter().try_for_each(|item| write(it, item, items, keys)))
-        }
-        Tree::Tuple(all) => {
-            writer.tuple(|it| all.iter().try_for_each(|item| write(it, item, items, keys)))
-        }
-        Tree::Map(all) => writer.dict(|it| entries(it, all, items, keys)),
-        Tree::StateDict(all, modules) => {
-            writer.ordered_dict(|it| entries(it, all, items, keys))?;
-            writer.attribute("_metadata", |it| {
-                it.ordered_dict(|it| {
-                    modules.iter().try_for_each(|(prefix, facts)| {
-                        it.text(prefix).and_then(|()| it.value(facts))
-                    })
-                })
-            })
-        }
-        &Tree::Tensor(item) => {
-            let next = keys.len();
-            tensor(writer, &items[item], *keys.entry(item).or_insert(next))
-        }
-    }
+struct Pickler<'a> {
+    items: &'a [Item],
+    /// The storage key of each item that has been written.
+    keys: HashMap<usize, usize>,
 }
 
-fn entries(
-    writer: &mut Writer,
-    all: &[(Value, Tree<usize>)],
-    items: &[Item],
-    keys: &mut HashMap<usize, usize>,
-) -> Result<()> {
-    all.iter().try_for_each(|(key, item)| {
-        writer.value(key).and_then(|()| write(writer, item, items, keys))
-    })
+impl Pickler<'_> {
+    fn tree(&mut self, writer: &mut Writer, tree: &Tree<usize>) -> Result<()> {
+        match tree {
+            Tree::Value(value) => writer.value(value),
+            Tree::List(all) => {
+                writer.list(|it| all.iter().try_for_each(|item| self.tree(it, item)))
+            }
+            Tree::Tuple(all) => {
+                writer.tuple(|it| all.iter().try_for_each(|item| self.tree(it, item)))
+            }
+            Tree::Map(all) => writer.dict(|it| self.entries(it, all)),
+            Tree::StateDict(all, modules) => {
+                writer.ordered_dict(|it| self.entries(it, all))?;
+                let versions = modules.iter().flat_map(|it| [text(&it.0), it.1.clone()]);
+                let versions = Vec::from_iter(versions);
+                writer.attribute("_metadata", |it| it.ordered_dict(|it| it.values(&versions)))
+            }
+            &Tree::Tensor(item) => {
+                let next = self.keys.len();
+                tensor(writer, &self.items[item], *self.keys.entry(item).or_insert(next))
+            }
+        }
+    }
+
+    fn entries(&mut self, writer: &mut Writer, all: &[(Value, Tree<usize>)]) -> Result<()> {
+        all.iter().try_for_each(|(key, it)| writer.value(key).and_then(|()| self.tree(writer, it)))
+    }
 }
 
 fn tensor(writer: &mut Writer, item: &Item, key: usize) -> Result<()> {

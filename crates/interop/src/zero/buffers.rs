@@ -2,8 +2,7 @@
 
 use shardkeep_layout::Dims;
 
-use super::State;
-use super::files::Files;
+use super::files::{Files, State};
 use super::flat::Flat;
 use crate::tree::{Tree, number};
 
@@ -11,9 +10,9 @@ use crate::tree::{Tree, number};
 pub(super) struct Parameter<'a> {
     pub(super) name: &'a str,
     pub(super) shape: Dims,
-    /// At stage 3 it is a sub-group: a stretch of one of the optimizer's groups.
+    /// The number of its group. At stage 3 that is a sub-group: a part of an optimizer's group.
     pub(super) group: usize,
-    /// At stages 1 and 2 in its group's buffer, and at stage 3 in each rank's.
+    /// Its offset in its group's buffer at stages 1 and 2, and in each rank's buffer at stage 3.
     pub(super) start: usize,
 }
 
@@ -23,14 +22,11 @@ impl Files {
         shard.get(if self.is_stage_3 { "optimizer_state_dict" } else { "base_optimizer_state" })
     }
 
+    /// A rank's flat buffers of fp32 master weights.
     pub(super) fn masters<'a>(&self, shard: &'a State) -> &'a [State] {
-        shard
-            .get(if self.is_stage_3 {
-                "fp32_flat_groups"
-            } else {
-                "single_partition_of_fp32_groups"
-            })
-            .map_or(&[], Tree::items)
+        let key =
+            if self.is_stage_3 { "fp32_flat_groups" } else { "single_partition_of_fp32_groups" };
+        shard.get(key).map_or(&[], Tree::items)
     }
 
     /// The optimizer's state for a rank's buffer of that number. An elastic checkpoint has a list.
@@ -44,27 +40,25 @@ impl Files {
     /// The buffers that hold `group`: the weights', or those of `key` in the optimizer's state.
     pub(super) fn flats(&self, group: usize, key: Option<&str>) -> Option<Vec<Flat<'_>>> {
         let vector = |(rank, buffer): (usize, usize)| {
-            let (shard, master) =
-                (&self.shards[rank], self.masters(&self.shards[rank]).get(buffer)?.tensor()?);
+            let shard = &self.shards[rank];
+            let master = self.masters(shard).get(buffer)?.tensor()?;
             let vector =
                 key.map_or(Some(master), |key| self.state(shard, buffer)?.get(key)?.tensor())?;
-            // Stages 1 and 2 trim the padding off the weights alone.
+            // Stages 1 and 2 trim the padding off the weights, but not off the optimizer's state.
             (vector.len() == master.len() || !self.is_stage_3 && vector.len() > master.len())
                 .then_some((rank, vector))
         };
         let ranks = 0..self.shards.len();
         let flat = |places: Vec<_>| places.into_iter().map(vector).collect::<Option<_>>().map(Flat);
+        let buffers =
+            |rank: usize| (0..self.masters(&self.shards[rank]).len()).map(move |it| (rank, it));
         match self.is_stage_3 {
-            true => ranks
-                .map(|rank| {
-                    flat((0..self.masters(&self.shards[rank]).len()).map(|it| (rank, it)).collect())
-                })
-                .collect(),
+            true => ranks.map(|rank| flat(buffers(rank).collect())).collect(),
             false => Some(vec![flat(ranks.map(|rank| (rank, group)).collect())?]),
         }
     }
 
-    /// `None` unless they fill the buffers.
+    /// Lists the trainable parameters. Returns `None` unless they fill the flat buffers.
     pub(super) fn parameters(&self) -> Option<Vec<Parameter<'_>>> {
         let (size, groups) = (self.shards.len(), self.models[0].get("param_shapes")?.items());
         let paddings = self.shards[0].get("param_alignment_paddings").map_or(&[][..], Tree::items);

@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use shardkeep::{Error, ErrorKind, Result};
+use shardkeep_core::{Error, ErrorExt, Result};
 
-use super::{MODEL_SUFFIX, SHARD_SUFFIX, State};
-use crate::foreign::Builder;
+use crate::files::unsupported;
+use crate::foreign::{Builder, Tensor};
+use crate::names::{ZERO_MODEL_SUFFIX, ZERO_SHARD_SUFFIX};
 use crate::torch;
+use crate::tree::Tree;
+
+pub(super) type State = Tree<Tensor>;
 
 pub(super) struct Files {
     /// Each rank's `optimizer_state_dict`.
     pub(super) shards: Vec<State>,
-    /// One in all, or at stage 3 one for each rank.
+    /// The model states: a single one, or at stage 3 one for each rank.
     pub(super) models: Vec<State>,
     pub(super) is_stage_3: bool,
 }
@@ -23,31 +27,21 @@ fn rank_of(name: &str) -> Option<usize> {
 }
 
 pub(super) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Result<Files> {
-    let unsupported = |why: String| Error::new(ErrorKind::Unsupported, why).about(folder.display());
     let is_split = |name: &&String| {
-        name.ends_with("_states.pt")
-            && (!name.contains("mp_rank_00_")
-                || name.contains("expp_rank_")
-                || name.contains("_expert_"))
+        let has_experts = name.contains("expp_rank_") || name.contains("_expert_");
+        name.ends_with("_states.pt") && (!name.contains("mp_rank_00_") || has_experts)
     };
     if let Some(name) = names.iter().filter(is_split).min() {
-        return Err(unsupported(format!(
-            "{name:?} shows tensor, pipeline or expert parallelism, whose layout DeepSpeed does not record"
-        )));
+        let what = "tensor, pipeline or expert parallelism, whose layout DeepSpeed does not record";
+        return Err(unsupported(folder, format!("{name:?} shows {what}")));
     }
-    let shards: BTreeMap<_, _> = names
-        .iter()
-        .filter(|it| it.ends_with(SHARD_SUFFIX))
-        .filter_map(|it| Some((rank_of(it)?, it)))
-        .collect();
+    let shards = names.iter().filter(|it| it.ends_with(ZERO_SHARD_SUFFIX));
+    let shards: BTreeMap<_, _> = shards.filter_map(|it| Some((rank_of(it)?, it))).collect();
     let Some((&first, example)) = shards.first_key_value() else {
         let advice =
-            format!("if it was saved without ZeRO, name its file mp_rank_00{MODEL_SUFFIX}");
-        return Err(Error::damaged(
-            folder,
-            format!("the ranks' *{SHARD_SUFFIX} files are missing"),
-        )
-        .and(advice));
+            format!("if it was saved without ZeRO, name its file mp_rank_00{ZERO_MODEL_SUFFIX}");
+        let what = format!("the ranks' *{ZERO_SHARD_SUFFIX} files are missing");
+        return Err(Error::damaged(folder, what).and(advice));
     };
     let mut open = |name: String| {
         let (file, whole) = builder.open(&folder.join(name))?;
@@ -61,24 +55,22 @@ pub(super) fn read(builder: &mut Builder, folder: &Path, names: &[String]) -> Re
         state.get("optimizer_state_dict").cloned().ok_or_else(malformed)
     };
     let lowest = shard(0)?;
-    let counts = lowest
-        .get("partition_count")
-        .and_then(|it| it.dims().or(it.count().map(|count| [count][..].into())));
+    let counts = lowest.get("partition_count");
+    let counts = counts.and_then(|it| it.dims().or(it.count().map(|count| [count][..].into())));
     let size =
         *counts.as_ref().and_then(|it| it.first()).filter(|&&it| it > 0).ok_or_else(malformed)?;
     if counts.iter().flatten().any(|&it| it != size) || shards.len() > size {
-        return Err(unsupported(format!(
-            "its {} ranks' files are not one partition over {size} ranks",
-            shards.len()
-        )));
+        let why =
+            format!("its {} ranks' files are not one partition over {size} ranks", shards.len());
+        return Err(unsupported(folder, why));
     }
     let is_stage_3 = lowest.get("fp32_flat_groups").is_some();
     let shards = std::iter::once(Ok(lowest)).chain((1..size).map(shard)).collect::<Result<_>>()?;
     let models = match is_stage_3 {
         true => (0..size)
-            .map(|rank| open(format!("zero_pp_rank_{rank}_mp_rank_00{MODEL_SUFFIX}")))
+            .map(|rank| open(format!("zero_pp_rank_{rank}_mp_rank_00{ZERO_MODEL_SUFFIX}")))
             .collect::<Result<_>>()?,
-        false => vec![open(format!("mp_rank_00{MODEL_SUFFIX}"))?],
+        false => vec![open(format!("mp_rank_00{ZERO_MODEL_SUFFIX}"))?],
     };
     Ok(Files { shards, models, is_stage_3 })
 }

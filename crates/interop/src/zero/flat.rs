@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use shardkeep::{DType, Region};
-use shardkeep_layout::{Dims, row_major_strides};
+use shardkeep_format::DType;
+use shardkeep_layout::{Dims, Region, row_major_strides};
 
 use crate::foreign::{Piece, Tensor};
 
-/// Vectors, one after another, each with the rank that had it.
+/// A flat buffer, made of consecutive vectors, each with the rank that held it.
 pub(super) struct Flat<'a>(pub(super) Vec<(usize, &'a Tensor)>);
 
 impl Flat<'_> {
@@ -19,7 +19,8 @@ impl Flat<'_> {
         self.0.first().map(|it| it.1.dtype)
     }
 
-    /// The pieces of the row-major `range` of a tensor of `shape`, which lies here from `start`.
+    /// The pieces of the row-major `range` of a tensor of `shape`. That range begins at `start` in
+    /// this buffer.
     fn pieces(
         &self,
         dtype: DType,
@@ -32,22 +33,12 @@ impl Flat<'_> {
             let count = vector.len().saturating_sub(start).min(range.len());
             if count > 0 {
                 let place = vector.dense().filter(|_| vector.dtype == dtype)?;
-                pieces.extend(
-                    Region::of_flat_range(shape, range.start..range.start + count).into_iter().map(
-                        |region| {
-                            let offset = place.offset
-                                + ((start + region.start_in(shape) - range.start) * dtype.size())
-                                    as u64;
-                            Piece {
-                                region,
-                                rank,
-                                file: place.file,
-                                offset,
-                                strides: row_major_strides(shape),
-                            }
-                        },
-                    ),
-                );
+                for region in Region::of_flat_range(shape, range.start..range.start + count) {
+                    let skipped = start + region.start_in(shape) - range.start;
+                    let offset = place.offset + (skipped * dtype.size()) as u64;
+                    let strides = row_major_strides(shape);
+                    pieces.push(Piece { region, rank, file: place.file, offset, strides });
+                }
             }
             (range.start, start) = (range.start + count, start.saturating_sub(vector.len()));
         }
@@ -55,18 +46,14 @@ impl Flat<'_> {
     }
 }
 
-/// The tensor of which each of `flats` has an equal share, from `start`. The last shares may be
-/// padding. Stages 1 and 2 have one such buffer, over all ranks, and stage 3 has one on each.
+/// Joins the tensor of which each of `flats` holds an equal share at `start`. The last shares may
+/// be padding. Stages 1 and 2 have one buffer that spans all ranks, and stage 3 has one per rank.
 pub(super) fn cut(flats: &[Flat<'_>], start: usize, shape: &Dims) -> Option<Tensor> {
     let (dtype, len) = (flats.first()?.dtype()?, shardkeep_layout::element_count(shape).ok()?);
     let share = len.div_ceil(flats.len());
     let pieces = flats.iter().enumerate().map(|(at, flat)| {
         flat.pieces(dtype, shape, len.min(at * share)..len.min((at + 1) * share), start)
     });
-    Some(Tensor {
-        dtype,
-        shape: shape.clone(),
-        is_numpy: false,
-        pieces: pieces.collect::<Option<Vec<_>>>()?.concat(),
-    })
+    let pieces = pieces.collect::<Option<Vec<_>>>()?.concat();
+    Some(Tensor { dtype, shape: shape.clone(), is_numpy: false, pieces })
 }

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::State;
 use super::buffers::Parameter;
-use super::files::Files;
+use super::files::{Files, State};
 use super::flat::{Flat, cut};
 use crate::tree::{Tree, text};
 
@@ -16,23 +15,18 @@ impl Files {
         for Parameter { name, shape, group, start } in parameters {
             found.insert(*name, Tree::Tensor(cut(&self.flats(*group, None)?, *start, shape)?));
         }
-        let fragments = self.models.iter().map(|it| {
-            HashMap::<_, _>::from_iter(
-                it.get("frozen_param_fragments").into_iter().flat_map(Tree::named),
-            )
-        });
-        let fragments = Vec::from_iter(fragments);
+        let fragments = self.models.iter().map(|it| it.get("frozen_param_fragments"));
+        let fragments: Vec<HashMap<_, _>> =
+            fragments.map(|it| it.into_iter().flat_map(Tree::named).collect()).collect();
         for (name, shape) in named("frozen_param_shapes") {
             let flat = |(rank, all): (usize, &HashMap<_, _>)| {
                 Some(Flat(vec![(rank, Tree::tensor(*all.get(name)?)?)]))
             };
-            let frozen = match self.is_stage_3 {
-                true => Tree::Tensor(cut(
-                    &fragments.iter().enumerate().map(flat).collect::<Option<Vec<_>>>()?,
-                    0,
-                    &shape.dims()?,
-                )?),
-                false => State::clone(fragments[0].get(name)?),
+            let frozen = if self.is_stage_3 {
+                let flats = fragments.iter().enumerate().map(flat).collect::<Option<Vec<_>>>()?;
+                Tree::Tensor(cut(&flats, 0, &shape.dims()?)?)
+            } else {
+                State::clone(fragments[0].get(name)?)
             };
             found.insert(name, frozen);
             order.push(name);
@@ -47,18 +41,15 @@ impl Files {
             Some((it.tensor().filter(|it| it.len() > 0)?, found.get(name)?.clone()))
         });
         let originals: HashMap<_, _> = originals.collect();
-        let is_buffer = |name| {
-            first
-                .get("buffer_names")
-                .is_some_and(|all| all.items().iter().any(|it| it.text() == Some(name)))
-        };
+        let buffer_names = first.get("buffer_names").map_or(&[][..], Tree::items);
+        let is_buffer = |name| buffer_names.iter().any(|it| it.text() == Some(name));
         for (name, item) in named("module") {
-            // At stage 3 the module has only empty stand-ins for its parameters.
-            let is_stand_in = self.is_stage_3
-                && item.tensor().is_some_and(|it| it.len() == 0)
-                && !found.contains_key(name)
-                && !is_buffer(name);
-            (!is_stand_in).then_some(())?;
+            // At stage 3 the module has only empty placeholders, so each parameter must be found
+            // above.
+            let is_empty = item.tensor().is_some_and(|it| it.len() == 0);
+            if self.is_stage_3 && is_empty && !found.contains_key(name) && !is_buffer(name) {
+                return None;
+            }
             found.entry(name).or_insert_with(|| {
                 item.tensor().and_then(|it| originals.get(it)).unwrap_or(item).clone()
             });

@@ -1,37 +1,32 @@
 //! The optimizer's state and groups, by parameter name.
 
-use shardkeep::{DType, Result};
-use shardkeep_format::Value;
+use shardkeep_core::Result;
+use shardkeep_format::{DType, Value};
 use shardkeep_layout::Dims;
 
-use super::State;
 use super::buffers::Parameter;
-use super::files::Files;
+use super::files::{Files, State};
 use super::flat::cut;
 use crate::foreign::{Builder, Tensor};
 use crate::tree::{Tree, text};
 
 impl Files {
-    /// All that a rank's optimizer says of its steps, which tells one save's files from another's.
+    /// Every step count in a rank's optimizer. Files from different saves disagree on these.
     pub(super) fn step_counts(
         &self,
         builder: &Builder,
         shard: &State,
     ) -> Result<Vec<Option<Value>>> {
         let states = (0..self.masters(shard).len()).filter_map(|buffer| self.state(shard, buffer));
-        let steps = states
-            .chain(self.groups(shard))
-            .filter_map(|it| it.get("step"))
-            .chain(shard.get("base_optimizer_state_step"));
-        steps
-            .map(|step| {
-                step.tensor()
-                    .map_or(Ok(step.to_value()), |it| Ok(builder.scalar(it)?.map(Value::Bytes)))
-            })
-            .collect()
+        let steps = states.chain(self.groups(shard)).filter_map(|it| it.get("step"));
+        let read = |step: &State| match step.tensor() {
+            Some(tensor) => Ok(builder.scalar(tensor)?.map(Value::Bytes)),
+            None => Ok(step.to_value()),
+        };
+        steps.chain(shard.get("base_optimizer_state_step")).map(read).collect()
     }
 
-    /// An elastic checkpoint has none.
+    /// The optimizer's parameter groups. An elastic checkpoint has none.
     fn groups<'a>(&self, shard: &'a State) -> &'a [State] {
         self.base(shard).and_then(|it| it.get("param_groups")).map_or(&[], Tree::items)
     }
@@ -41,10 +36,9 @@ impl Files {
         let has_it = |group: &State| {
             group.get("params").and_then(Tree::dims).is_some_and(|it| it.contains(&parameter.group))
         };
-        if self.is_stage_3 {
-            self.groups(&self.shards[0]).iter().position(has_it)
-        } else {
-            Some(parameter.group)
+        match self.is_stage_3 {
+            true => self.groups(&self.shards[0]).iter().position(has_it),
+            false => Some(parameter.group),
         }
     }
 
@@ -56,20 +50,17 @@ impl Files {
         let first = &self.shards[0];
         let (groups, mut state) = (self.groups(first), Vec::new());
         if groups.is_empty() {
-            builder.note(
-                "the files have no hyperparameters, so load it with `strict=False`",
-                "optimizer",
-            );
+            let note = "the files have no hyperparameters, so load it with `strict=False`";
+            builder.note(note, "optimizer");
         }
         for parameter @ Parameter { name, shape, group, start } in parameters {
             let mut ends = self.masters(first).iter().scan(0, |end: &mut usize, it| {
                 *end = end.saturating_add(it.tensor()?.len());
                 Some(*end)
             });
-            let buffer = if self.is_stage_3 {
-                ends.position(|end| end > *start).unwrap_or(0)
-            } else {
-                *group
+            let buffer = match self.is_stage_3 {
+                true => ends.position(|end| end > *start).unwrap_or(0),
+                false => *group,
             };
             let mut entries = Vec::new();
             for (key, item) in self.state(first, buffer).into_iter().flat_map(Tree::named) {
@@ -78,58 +69,33 @@ impl Files {
                     Some(_) if is_flat => {
                         Tree::Tensor(cut(&self.flats(*group, Some(key))?, *start, shape)?)
                     }
-                    // Tied step counts would advance once for each parameter.
+                    // Each parameter gets its own copy, since a shared step count would advance
+                    // once for each parameter.
                     Some(it) if it.shape.is_empty() => {
                         let bytes = builder.scalar(it).ok()??;
-                        Tree::Tensor(Tensor::within(
-                            &builder.keep(&bytes),
-                            0,
-                            it.dtype,
-                            Dims::new(),
-                            &[],
-                        )?)
+                        scalar_in_memory(builder, it.dtype, &bytes)?
                     }
                     _ => item.clone(),
                 };
                 entries.push((text(key), item));
             }
-            // DeepSpeed's own optimizers count in an integer, some for a whole group, and torch's in a tensor.
-            let own = entries
-                .iter()
-                .position(|it| it.0 == text("step") && it.1.tensor().is_none())
-                .map(|at| entries.remove(at).1);
-            let shared = groups
-                .get(self.group_of(parameter)?)
-                .and_then(|it| it.get("step"))
-                .or(first.get("base_optimizer_state_step"));
-            if let Some(step) = own
-                .as_ref()
-                .or(shared)
-                .and_then(Tree::count)
-                .filter(|_| entries.iter().all(|it| it.0 != text("step")))
-            {
-                let step = Tensor::within(
-                    &builder.keep(&(step as f32).to_le_bytes()),
-                    0,
-                    DType::F32,
-                    Dims::new(),
-                    &[],
-                )?;
-                entries.push((text("step"), Tree::Tensor(step)));
+            // torch counts steps in a tensor. DeepSpeed's own optimizers count in an integer, and
+            // some of them have one for a whole group.
+            let own = entries.iter().position(|it| it.0 == text("step") && it.1.tensor().is_none());
+            let own = own.map(|at| entries.remove(at).1);
+            let shared = groups.get(self.group_of(parameter)?).and_then(|it| it.get("step"));
+            let step = own.as_ref().or(shared).or(first.get("base_optimizer_state_step"));
+            let has_step = entries.iter().any(|it| it.0 == text("step"));
+            if !has_step && let Some(step) = step.and_then(Tree::count) {
+                let step = scalar_in_memory(builder, DType::F32, &(step as f32).to_le_bytes())?;
+                entries.push((text("step"), step));
             }
             state.extend((!entries.is_empty()).then(|| (text(*name), Tree::Map(entries))));
         }
         let groups = groups.iter().enumerate().map(|(number, group)| {
-            let names = parameters
-                .iter()
-                .filter(|it| self.group_of(it) == Some(number))
-                .map(|it| text(it.name).into());
-            Tree::Map(
-                settings(group)
-                    .into_iter()
-                    .chain([(text("params"), Tree::List(names.collect()))])
-                    .collect(),
-            )
+            let members = parameters.iter().filter(|it| self.group_of(it) == Some(number));
+            let names = Tree::List(members.map(|it| text(it.name).into()).collect());
+            Tree::Map(settings(group).into_iter().chain([(text("params"), names)]).collect())
         });
         Some(Tree::Map(vec![
             (text("state"), Tree::Map(state)),
@@ -138,7 +104,12 @@ impl Files {
     }
 }
 
-/// A group's hyperparameters. Those of DeepSpeed's own Adam become torch's, where they mean the same.
+fn scalar_in_memory(builder: &mut Builder, dtype: DType, bytes: &[u8]) -> Option<State> {
+    Tensor::within(&builder.keep(bytes), 0, dtype, Dims::new(), &[]).map(Tree::Tensor)
+}
+
+/// A group's hyperparameters. Those of DeepSpeed's own Adam become torch's, where they mean the
+/// same.
 fn settings(group: &State) -> Vec<(Value, State)> {
     let is_plain_adam =
         matches!(group.get("bias_correction"), Some(Tree::Value(Value::Bool(true))))

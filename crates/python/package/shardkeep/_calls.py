@@ -8,7 +8,7 @@ from . import _native
 from ._errors import InvalidError
 from ._pending import PendingSave
 from ._ranks.connection import Ranks
-from ._report import Report, Saved, logged, report_of
+from ._report import Report, Saved
 from ._settings import (
     AnyPath,
     ExchangeSettings,
@@ -39,9 +39,7 @@ def save(
     that is recorded is `step`, or else the state's value of that name.
     """
     ranks, options = prepare(group, SaveSettings, settings, step=step)
-    saver = Saver(state, ranks)
-    fields = ranks.native.save(saver, path, options)
-    return logged("saved", report_of(fields, saver.notes), ranks.rank)
+    return Report(**ranks.native.save(Saver(state, ranks), path, options, []))
 
 
 def async_save(
@@ -57,8 +55,7 @@ def async_save(
     It first waits for the group's previous background save, and raises that one's failure.
     """
     ranks, options = prepare(group, SaveSettings, settings, step=step)
-    saver = Saver(state, ranks)
-    return PendingSave(ranks.native.async_save(saver, path, options), saver.notes, ranks.rank)
+    return PendingSave(ranks.native.async_save(Saver(state, ranks), path, options))
 
 
 def load(
@@ -86,8 +83,7 @@ def load(
     choice = {"strict": strict, "cast": cast, "only": chosen, "subtree": subtree, "rename": names}
     ranks, options = prepare(group, Settings, settings, **choice)
     loader = Loader(state, ranks, strict=strict, cast=cast, only=chosen)
-    fields = ranks.native.load(loader, path, options)
-    return logged("loaded", loader.report(fields), ranks.rank)
+    return Report(**ranks.native.load(loader, path, options))
 
 
 def read(
@@ -136,12 +132,9 @@ def _assemble(
     state: Any, root: int | None, device: Any, ranks: Ranks, options: _native.Options
 ) -> Any:
     placement = None if device is None else Placement(device, Leaves(ranks))
-    saver = Saver(state, ranks)
-    whole = ranks.native.gather(saver, root, placement, options)
+    whole = ranks.native.gather(Saver(state, ranks), root, placement, options)
     placed = placement.tensors if placement else {}
-    return whole and tree_of(
-        (*whole[:2], whole[2] + saver.notes), placed, logs=ranks.rank == (root or 0)
-    )
+    return whole and tree_of(whole, placed, logs=ranks.rank == (root or 0))
 
 
 def scatter(
@@ -183,11 +176,9 @@ def _move(
     ranks, options = prepare(group, ExchangeSettings, settings, strict=strict, cast=cast)
     if root is not None and ranks.rank != _checked(root, ranks):
         source = {}
-    sources = functools.cache(saver := Saver(source, ranks))
-    loader = Loader(into, ranks, strict=strict, cast=cast, sources=sources)
-    fields = ranks.native.redistribute(sources, loader, root, options)
-    verb = "redistributed" if root is None else "scattered"
-    return logged(verb, loader.report(fields, saver.notes), ranks.rank)
+    describe = functools.cache(Saver(source, ranks))
+    loader = Loader(into, ranks, strict=strict, cast=cast, sources=lambda: describe()[0])
+    return Report(**ranks.native.redistribute(describe, loader, root, options))
 
 
 def _checked(root: int, ranks: Ranks) -> int:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, Unpack
 from . import _native
 from ._errors import InvalidError
 from ._pending import PendingSave
-from ._report import Report, logged
+from ._report import Report
 from ._settings import AnyPath, Only, SaveSettings, prefixes, prepare
 from ._state.leaves import Leaf
 from ._state.loader import Loader
@@ -89,8 +89,7 @@ class Checkpointer:
         self._overlap, self._is_asked_to_stop = overlap, False
         self._latest: _native.Pending | None = None
         self._hooks: list[Any] = []
-        # What the latest listing of the state found.
-        self._notes: list[str] = []
+        # Those that the latest listing of the state found.
         self._optimizers: list[Any] = []
         # It runs when this is dropped too, and at exit before the connections are closed.
         self._abandon = weakref.finalize(self, _abandon, self._native, self._hooks)
@@ -104,7 +103,7 @@ class Checkpointer:
         loader = Loader(self._state, self._ranks, adds_rng=True, **self._choice)
         resumed, fields = self._native.resume(loader, None if step is None else _step(step))
         if fields:
-            self.resumed = logged("resumed", loader.report(fields), self._ranks.rank)
+            self.resumed = Report(**fields)
         return resumed
 
     def step(
@@ -164,9 +163,9 @@ class Checkpointer:
             self._is_asked_to_stop = False
             self._native.request_stop()
 
-    def _list(self) -> list[Leaf]:
+    def _list(self) -> tuple[list[Leaf], list[str]]:
         saver = Saver(self._state, self._ranks, adds_rng=True, overlap=self._overlap)
-        self._notes, self._optimizers = saver.notes, saver.to_fence
+        self._optimizers = saver.to_fence
         return saver()
 
     def _began(self, pending: _native.Pending) -> PendingSave:
@@ -175,7 +174,7 @@ class Checkpointer:
         while self._optimizers:
             optimizer = self._optimizers.pop()
             self._hooks.append(optimizer.register_step_pre_hook(lambda *_: pending.fence()))
-        return PendingSave(pending, self._notes, self._ranks.rank)
+        return PendingSave(pending)
 
 
 def _abandon(native: _native.Checkpointer, hooks: list[Any]) -> None:

@@ -71,7 +71,7 @@ _REASONS = {
 
 
 def make(kind: str, message: str, reason: str | None) -> Error:
-    """The exception for an error of the engine's."""
+    """The exception for an error of the core's."""
     error = _CLASSES.get(kind, Error)(message)
     if isinstance(error, StorageError):
         error.errno = _REASONS.get(reason or "", errno.EIO)

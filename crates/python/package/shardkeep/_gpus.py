@@ -1,4 +1,4 @@
-"""What the engine needs from torch to work on its GPUs. Nothing here makes a context."""
+"""What the core needs from torch to work on its GPUs. Nothing here makes a context."""
 
 import ctypes
 import functools

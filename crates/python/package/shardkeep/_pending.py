@@ -1,11 +1,9 @@
 """A save in the background."""
 
 import threading
-from collections.abc import Sequence
 
 from . import _native
-from ._errors import Error
-from ._report import Report, log, logged, report_of
+from ._report import Report
 
 
 class PendingSave:
@@ -15,20 +13,22 @@ class PendingSave:
     is printed when the process exits, and the exit status becomes 1.
     """
 
-    def __init__(self, native: _native.Pending, notes: Sequence[str], rank: int) -> None:
-        self._native, self._notes, self._rank = native, notes, rank
-        # Python waits for this thread at exit, even in a `multiprocessing` child, which runs no
-        # exit handlers.
-        self._watcher = threading.Thread(target=self._watch, name="shardkeep-watch", daemon=False)
+    def __init__(self, native: _native.Pending) -> None:
+        self._native = native
+        # This thread logs the save's outcome. Python waits for it at exit, even in a
+        # `multiprocessing` child, which runs no exit handlers.
+        self._watcher = threading.Thread(
+            target=native.wait_quietly, name="shardkeep-watch", daemon=False
+        )
         try:
             self._watcher.start()
         except RuntimeError:
-            self._watch()
+            native.wait_quietly()
 
     def wait(self) -> Report:
         """Waits until the checkpoint is durable, or raises why it is not. Not collective."""
         try:
-            return report_of(self._native.wait(), self._notes)
+            return Report(**self._native.wait())
         finally:
             # A forked child has no such thread, and an interrupted wait must not go on.
             if self._native.done() and self._watcher.is_alive():
@@ -37,9 +37,3 @@ class PendingSave:
     def done(self) -> bool:
         """Whether `wait` would return at once."""
         return self._native.done()
-
-    def _watch(self) -> None:
-        try:
-            logged("saved", report_of(self._native.outcome(), self._notes), self._rank)
-        except Error as error:
-            log.error("%s", error)

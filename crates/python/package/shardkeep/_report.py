@@ -1,10 +1,10 @@
-"""What calls return, and its way into `logging`."""
+"""What calls return, and the logger that they report to."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from ._native import report_text
 
 log = logging.getLogger("shardkeep")
 
@@ -34,7 +34,7 @@ class Report:
     notes: list[str]
 
     def __str__(self) -> str:
-        return "\n  note: ".join([_figures(self), *self.notes])
+        return report_text(self.path, self.raw_bytes, (self.duration, self.stall), self.notes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,25 +52,3 @@ class Saved:
     is_best: bool
     # What is known to be wrong with it, without reading its data.
     problem: str | None
-
-
-def report_of(fields: dict[str, Any], notes: Sequence[str]) -> Report:
-    return Report(**{**fields, "notes": [*fields["notes"], *notes]})
-
-
-def logged(verb: str, report: Report, rank: int) -> Report:
-    log.debug("rank %d: %s", rank, ", ".join(f"{it} {time:.3f} s" for it, time in report.phases))
-    if rank == 0:
-        log.info("%s %s", verb, _figures(report))
-        for note in report.notes:
-            log.warning("%s", note)
-    return report
-
-
-def _figures(report: Report) -> str:
-    units = [("GB", 1e9), ("MB", 1e6)]
-    unit, scale = next((it for it in units if report.raw_bytes >= it[1]), ("kB", 1e3))
-    line = f"{report.raw_bytes / scale:.2f} {unit} in {report.duration:.3f} s"
-    if report.stall < report.duration:
-        line += f", of which the caller waited {report.stall:.3f} s"
-    return f"{report.path}: {line}" if report.path else line

@@ -24,7 +24,7 @@ class Settings(TypedDict, total=False):
     threads: int
     # Whether large transfers bypass the page cache. They do by default.
     direct_io: bool
-    # With `False`, only rank 0 touches the folder, and the others' shards stream through it.
+    # With `False`, only rank 0 touches the folder, and the others' shards pass through it.
     shared_folder: bool
     # A save reads its files back before it commits, and a load hashes its targets afterwards.
     # By default, only what is loaded into a GPU is checked.

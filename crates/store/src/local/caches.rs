@@ -1,13 +1,13 @@
-//! Getting past what a client of a network file system has cached.
+//! Invalidating the caches of a network file system's client.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Result;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, utimensat};
 
-use crate::is_absent;
+use crate::error::is_absent;
 
 /// Makes this host drop its listing of `folder`, as sshfs and NFS do when it changes the folder.
 /// Fails only if the server has no such folder.
@@ -28,12 +28,9 @@ pub(super) fn expire_listing(folder: &Path) -> Result<()> {
     }
 }
 
-/// The kernel may remember the size of an earlier file of the same name, and would cut reads to it.
+/// The kernel may have cached the size of an earlier file of the same name, and would cut reads to it.
 #[cfg(target_os = "linux")]
-pub(super) fn expire_size(file: &File) {
+pub(super) fn expire_size(file: &fs::File) {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
     rustix::fs::statx(file, "", flags, rustix::fs::StatxFlags::SIZE).ok();
 }
-
-#[cfg(not(target_os = "linux"))]
-pub(super) fn expire_size(_: &File) {}

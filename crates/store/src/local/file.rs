@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::system;
-use crate::{AlignedBuffer, FileReader, FileWriter, Medium};
+use crate::buffer::AlignedBuffer;
+use crate::medium::Medium;
+use crate::traits::{FileReader, FileWriter};
 
 /// Direct I/O on every common device accepts multiples of this.
 const BLOCK: usize = 4096;
@@ -16,7 +18,7 @@ const MIN_DIRECT_FILE: u64 = 8 << 20;
 const MIN_DIRECT_READ: usize = 128 << 10;
 
 /// Some file systems accept the flag for direct I/O, and then refuse the transfer.
-fn is_refusal(error: &Error) -> bool {
+fn is_direct_io_unsupported(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported)
 }
 
@@ -50,7 +52,7 @@ impl FileWriter for Writer {
             (offset as usize | bytes.len() | bytes.as_ptr().addr()).is_multiple_of(BLOCK);
         if let Some(direct) = self.direct.as_ref().filter(|_| is_aligned) {
             match direct.write_all_at(bytes, offset) {
-                Err(error) if is_refusal(&error) => {}
+                Err(error) if is_direct_io_unsupported(&error) => {}
                 outcome => return outcome,
             }
         }
@@ -123,7 +125,7 @@ impl FileReader for Reader {
         let blocks = buffer.first((lead + len).next_multiple_of(BLOCK))?;
         if len >= MIN_DIRECT_READ {
             match self.read_direct(offset - lead as u64, blocks, lead + len) {
-                Err(error) if is_refusal(&error) => {}
+                Err(error) if is_direct_io_unsupported(&error) => {}
                 outcome => return outcome.map(|()| &blocks[lead..lead + len]),
             }
         }

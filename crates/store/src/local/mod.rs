@@ -9,7 +9,9 @@ use std::io::{Error, ErrorKind, Result};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::{FileReader, FileWriter, Files, Medium, Store, if_there};
+use crate::error::if_there;
+use crate::medium::Medium;
+use crate::traits::{FileReader, FileWriter, Files, Store};
 use file::{Reader, Writer};
 
 const NO_FOLDER_SYNC: [i32; 4] = [libc::EINVAL, libc::ENOSYS, libc::ENOTSUP, libc::EBADF];
@@ -33,9 +35,9 @@ impl Files for LocalStore {
     }
 
     fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>> {
-        let file = unless_stale(|| OpenOptions::new().write(true).create_new(true).open(path));
+        let file = retry_if_stale(|| OpenOptions::new().write(true).create_new(true).open(path));
         let file = file.map_err(|error| match error.raw_os_error() {
-            // SFTP has no code for a name that another host has just taken, so sshfs says this.
+            // SFTP has no code for a name that another host has just taken, so sshfs returns `EPERM`.
             Some(libc::EPERM) if path.exists() => ErrorKind::AlreadyExists.into(),
             _ => error,
         })?;
@@ -44,9 +46,10 @@ impl Files for LocalStore {
 
     fn open(&self, path: &Path) -> Result<Box<dyn FileReader>> {
         // Opening a named pipe would wait for its writer for ever.
-        let file = unless_stale(|| {
+        let file = retry_if_stale(|| {
             OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
         })?;
+        #[cfg(target_os = "linux")]
         caches::expire_size(&file);
         let metadata = file.metadata()?;
         if metadata.is_dir() {
@@ -59,26 +62,26 @@ impl Files for LocalStore {
     }
 
     fn refresh(&self, path: &Path) {
-        // NFS checks a folder against the server when it is opened, and then forgets missing names.
+        // NFS checks a folder against the server when it is opened, and then drops cached misses.
         path.ancestors().skip(1).for_each(|folder| drop(fs::read_dir(or_current(folder))));
     }
 }
 
 impl Store for LocalStore {
     fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {
-        let file = unless_stale(|| OpenOptions::new().write(true).open(path))?;
+        let file = retry_if_stale(|| OpenOptions::new().write(true).open(path))?;
         Ok(Box::new(Writer::new(file, path, 0, false)))
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<String>> {
         let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        unless_stale(|| fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect())
+        retry_if_stale(|| fs::read_dir(or_current(folder))?.map(|entry| entry.map(name)).collect())
     }
 
     fn relist(&self, folder: &Path) -> Result<Vec<String>> {
         let caches = folder.ancestors().find_map(|it| system::caches_listings(or_current(it)));
         if caches == Some(true) && caches::expire_listing(folder).is_err() {
-            // This host may also remember that the folder was missing.
+            // This host may also have cached that the folder was missing.
             self.refresh(folder);
             caches::expire_listing(folder)?;
         }
@@ -103,7 +106,7 @@ impl Store for LocalStore {
 
     fn sync_folder(&self, folder: &Path) -> Result<()> {
         match File::open(or_current(folder))?.sync_all() {
-            // Some network file systems have no such call, and change names synchronously.
+            // Some network file systems cannot fsync a folder, and change names synchronously.
             Err(error) if error.raw_os_error().is_some_and(|it| NO_FOLDER_SYNC.contains(&it)) => {
                 Ok(())
             }
@@ -112,7 +115,7 @@ impl Store for LocalStore {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        unless_stale(|| fs::rename(from, to))
+        retry_if_stale(|| fs::rename(from, to))
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
@@ -129,7 +132,7 @@ impl Store for LocalStore {
 }
 
 /// NFS reports a stale handle when another host has replaced a name, and looks it up again next time.
-fn unless_stale<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+fn retry_if_stale<T>(call: impl Fn() -> Result<T>) -> Result<T> {
     let is_stale = |it: &Result<T>| {
         it.as_ref().is_err_and(|it| it.kind() == ErrorKind::StaleNetworkFileHandle)
     };

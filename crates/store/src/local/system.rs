@@ -1,4 +1,4 @@
-//! System calls that only affect speed, patience and caching. Where one is missing or fails, I/O is plain and buffered.
+//! System calls that only affect speed, timeouts and caching. Without them, I/O is plain and buffered.
 
 pub(super) use implementation::*;
 
@@ -11,7 +11,7 @@ mod implementation {
 
     use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, statfs};
 
-    use crate::Medium;
+    use crate::medium::Medium;
 
     /// `None` if there is nothing at `path`.
     pub fn medium(path: &Path) -> Option<Medium> {
@@ -48,7 +48,7 @@ mod implementation {
         }
     }
 
-    /// Lets the device work now, and not only at the final sync, which reports any failure.
+    /// Starts writeback now, and not only at the final fsync, which reports any failure.
     pub fn start_write_back(file: &File, offset: u64, len: usize) {
         if len >= 1 << 20 {
             let (fd, flags) = (file.as_raw_fd(), libc::SYNC_FILE_RANGE_WRITE);
@@ -77,7 +77,7 @@ mod implementation {
     use std::fs::{File, OpenOptions};
     use std::path::Path;
 
-    pub fn medium(_: &Path) -> Option<crate::Medium> {
+    pub fn medium(_: &Path) -> Option<crate::medium::Medium> {
         None
     }
 

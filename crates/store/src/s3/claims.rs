@@ -5,15 +5,14 @@
 //! target, so whoever comes next can finish the commit, and nobody waits for a writer that has stalled.
 //!
 //! An outcome counts only while its claim exists, and is removed after it. So one that is created
-//! again later, by a writer that slept through all this, decides nothing.
+//! again later, by a writer that was stalled all this time, decides nothing.
 
 use std::io::{ErrorKind, Result};
 
 use bytes::Bytes;
 
 use super::object::{Condition, Object};
-use crate::claims::wrong_read_back;
-use crate::if_there;
+use crate::error::{if_there, wrong_read_back};
 
 fn outcome_of(claim: &Object) -> Result<Object> {
     claim.at(&format!("{}.outcome", claim.key))
@@ -93,11 +92,11 @@ pub(super) fn revoke(claim: &Object, target: &Object, marker: &Object) -> Result
 pub(super) fn retire(
     target: &Object,
     marker: &Object,
-    is_it: &dyn Fn(&[u8]) -> bool,
+    accept: &dyn Fn(&[u8]) -> bool,
 ) -> Result<bool> {
     create(marker, Bytes::new(), Condition::Anything)?;
     let is_gone = match if_there(target.get(usize::MAX))? {
-        Some((bytes, _)) if !is_it(&bytes) => false,
+        Some((bytes, _)) if !accept(&bytes) => false,
         Some((_, Some(tag))) => target.delete_tagged(&tag)?,
         Some((_, None)) => target.delete().map(|()| true)?,
         None => true,

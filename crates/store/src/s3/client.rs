@@ -1,4 +1,4 @@
-//! Requests to one bucket, which block their thread, have deadlines, and are repeated within bounds.
+//! Blocking requests to one bucket, with timeouts and a bounded number of retries.
 
 use std::io::{Error, ErrorKind};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use object_store::signer::{SignedUrlOptions, Signer};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use super::refusal::{Connector, Refusal, chain};
+use super::errors::{Connector, ErrorResponse, chain};
 use super::settings::Settings;
 
 /// An attempt is allowed time for its bytes at this rate.
@@ -23,8 +23,8 @@ const LEAST_BYTES_PER_SECOND: f64 = (256 << 10) as f64;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// No attempt starts later than this after the first, well within the ranks' default timeout.
-const PATIENCE: Duration = Duration::from_secs(180);
-/// For a server that has never answered, whose address is probably wrong, and for clearing up.
+const MOST_RETRY_TIME: Duration = Duration::from_secs(180);
+/// The limit for cleanup, and for a server that has never answered: its address is probably wrong.
 pub(super) const FEW_ATTEMPTS: u32 = 3;
 const MOST_CLIENTS: usize = 8;
 
@@ -37,7 +37,7 @@ pub(super) struct Client {
     pub(super) s3: AmazonS3,
     pub(super) settings: Settings,
     /// Whether the server has been seen to honour a condition.
-    pub(super) is_proven: AtomicBool,
+    pub(super) honours_conditions: AtomicBool,
     has_answered: AtomicBool,
     connector: Connector,
     runtime: Handle,
@@ -92,7 +92,7 @@ impl Client {
         let retries = |max_retries| RetryConfig { max_retries, ..RetryConfig::default() };
         let (mut builder, connector) = (settings.builder()?, Connector::default());
         if settings.uses_instance() {
-            // Built apart, since a provider needs to see the replies that refuse it.
+            // Built without our connector, since a credential provider needs to see error responses.
             let own = builder.clone().with_retry(retries(3)).build().map_err(invalid)?;
             let denied = |error| {
                 failed(ErrorKind::PermissionDenied, "this instance gave no credentials", error)
@@ -102,14 +102,14 @@ impl Client {
             builder = builder.with_credentials(own.credentials().clone());
         }
         let builder = builder.with_http_connector(connector.clone()).with_retry(retries(0));
-        let (s3, (is_proven, has_answered)) =
+        let (s3, (honours_conditions, has_answered)) =
             (builder.build().map_err(invalid)?, Default::default());
-        Ok(Self { s3, settings, is_proven, has_answered, connector, runtime })
+        Ok(Self { s3, settings, honours_conditions, has_answered, connector, runtime })
     }
 
-    /// Repeats a request that moves about `bytes`, while its failure may pass.
+    /// Makes a request that moves about `bytes`, and retries it after transient failures.
     ///
-    /// object_store's own retries would repeat a conditional write unseen, and not a broken listing.
+    /// object_store's own retries would repeat a conditional write silently, and not a broken listing.
     pub(super) fn call<T>(
         &self,
         bytes: usize,
@@ -137,31 +137,28 @@ impl Client {
                 }
                 Err(failure) => failure,
             };
-            let refusal = Refusal::behind(&*failure);
+            let response = ErrorResponse::cause_of(&*failure);
             let has_answered =
-                self.has_answered.fetch_or(refusal.is_some(), Relaxed) || refusal.is_some();
+                self.has_answered.fetch_or(response.is_some(), Relaxed) || response.is_some();
             let error =
-                refusal.map_or_else(|| self.explain(&failure), |it| it.explain(&self.settings));
-            if refusal.is_some_and(|it| !it.is_passing()) {
+                response.map_or_else(|| self.explain(&failure), |it| it.explain(&self.settings));
+            if response.is_some_and(|it| !it.is_transient()) {
                 return Err(error);
             }
             made += 1;
             let most = if has_answered { attempts } else { attempts.min(FEW_ATTEMPTS) };
-            if made >= most || started.elapsed() > PATIENCE {
-                let (kind, time) = (error.kind(), started.elapsed());
-                return Err(Error::new(
-                    kind,
-                    format!("{error} (attempt {made}, after {time:.1?})"),
-                ));
+            if made >= most || started.elapsed() > MOST_RETRY_TIME {
+                let why = format!("{error} (attempt {made}, after {:.1?})", started.elapsed());
+                return Err(Error::new(error.kind(), why));
             }
             tracing::debug!(target: "shardkeep", attempt = made, "repeating a request: {error}");
-            // Ranks that were throttled together must not come back together.
+            // The jitter keeps ranks that were throttled together from retrying together.
             std::thread::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0));
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
-    /// For a failure that is not a refusal.
+    /// Describes a failure without an error response.
     fn explain(&self, failure: &Failure) -> Error {
         let http = chain(&**failure).find_map(|it| it.downcast_ref().map(HttpError::kind));
         let (server, cause) = (self.settings.server(), root_cause(&**failure));
@@ -194,7 +191,7 @@ impl Client {
     }
 }
 
-/// Runs `work` on this thread. Unlike tokio's own, it may be called from within a program's runtime.
+/// Runs `work` on this thread. Unlike tokio's `block_on`, it may be called inside another runtime.
 fn wait<T>(runtime: &Handle, allowed: Duration, work: impl Future<Output = T>) -> Result<T> {
     let _inside = runtime.enter();
     Ok(pollster::block_on(tokio::task::unconstrained(tokio::time::timeout(allowed, work)))?)

@@ -4,25 +4,26 @@
 
 mod claims;
 mod client;
+mod errors;
 mod object;
 mod reader;
-mod refusal;
 mod settings;
 mod upload;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{Error, ErrorKind, Result};
+use std::io::{ErrorKind, Result};
 use std::path::Path;
 
 use bytes::Bytes;
 use object_store::path::Path as Key;
 
-use crate::{FileReader, FileWriter, Files, Medium, Store};
+use crate::medium::Medium;
+use crate::traits::{FileReader, FileWriter, Files, Store};
 use client::Client;
 use object::{Condition, Object};
 use reader::Reader;
-use settings::Settings;
+use settings::{Settings, invalid};
 use upload::Upload;
 
 /// Objects at paths like `s3://bucket/key`. By default, its settings are the environment's.
@@ -32,21 +33,19 @@ pub struct S3Store {
 }
 
 impl S3Store {
-    /// With these variables in place of the environment.
+    /// A store that reads these variables in place of the environment variables.
     pub fn with_variables(variables: impl IntoIterator<Item = (String, String)>) -> Self {
         Self { variables: Some(variables.into_iter().collect()) }
     }
 
     /// The settings are read each time, so a long job finds keys that have been renewed.
     fn object(&self, path: &Path) -> Result<Object> {
-        let invalid = |why: &str| Error::new(ErrorKind::InvalidInput, why);
         let text = path.to_str().ok_or_else(|| invalid("it is not in UTF-8"))?;
         let mut names = text.split('/').skip(1).filter(|name| !["", "."].contains(name));
         let (bucket, key) = (names.next().unwrap_or_default(), Vec::from_iter(names).join("/"));
         let is_plain = |it: char| it.is_ascii_alphanumeric() || "._-".contains(it);
-        if !bucket.starts_with(|it: char| it.is_ascii_alphanumeric())
-            || !bucket.chars().all(is_plain)
-        {
+        let has_valid_start = bucket.starts_with(|it: char| it.is_ascii_alphanumeric());
+        if !has_valid_start || !bucket.chars().all(is_plain) {
             return Err(invalid(
                 "expected s3://BUCKET/KEY, with a bucket's name of letters, digits, dots and dashes",
             ));
@@ -139,12 +138,12 @@ impl Store for S3Store {
         claims::revoke(&self.object(claim)?, &self.object(target)?, &self.object(marker)?)
     }
 
-    fn retire(&self, target: &Path, marker: &Path, is_it: &dyn Fn(&[u8]) -> bool) -> Result<bool> {
-        claims::retire(&self.object(target)?, &self.object(marker)?, is_it)
+    fn retire(&self, target: &Path, marker: &Path, accept: &dyn Fn(&[u8]) -> bool) -> Result<bool> {
+        claims::retire(&self.object(target)?, &self.object(marker)?, accept)
     }
 }
 
-/// The variables hold secrets.
+/// Omits the variables, since they hold secrets.
 impl fmt::Debug for S3Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("S3Store").finish_non_exhaustive()

@@ -1,4 +1,4 @@
-//! One key of a bucket, and the requests about it that move little.
+//! One key of a bucket, and the small requests for it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Error, ErrorKind, Result};
@@ -18,9 +18,9 @@ use object_store::{
 };
 
 use super::client::Client;
-use crate::if_there;
+use crate::error::if_there;
 
-/// The time that a download of unknown size is allowed, as bytes.
+/// The size that is assumed for the timeout of a download of unknown size.
 const USUAL_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub(super) struct Object {
 pub(super) struct Head {
     pub(super) size: u64,
     pub(super) tag: Option<String>,
-    stamp: Option<Stamp>,
+    write_id: Option<WriteId>,
 }
 
 /// What a write expects to find.
@@ -45,11 +45,11 @@ pub(super) enum Condition {
     Anything,
 }
 
-/// A random mark on an object, by which its writer knows it when a reply has been lost.
+/// A random id in an object's metadata, by which its writer recognises it after a lost reply.
 #[derive(PartialEq)]
-pub(super) struct Stamp(String);
+pub(super) struct WriteId(String);
 
-impl Stamp {
+impl WriteId {
     const NAME: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("shardkeep-write"));
 
     pub(super) fn new() -> Self {
@@ -79,12 +79,11 @@ impl Object {
 
     pub(super) fn head(&self) -> Result<Head> {
         self.check_is_object()?;
-        let options = GetOptions::new().with_head(true);
-        let found = self
-            .client
-            .call(0, async || Ok(self.client.s3.get_opts(&self.key, options.clone()).await?))?;
-        let stamp = found.attributes.get(&Stamp::NAME).map(|it| Stamp(it.to_string()));
-        Ok(Head { size: found.meta.size, tag: found.meta.e_tag, stamp })
+        let (Self { client, key }, options) = (self, GetOptions::new().with_head(true));
+        let found =
+            client.call(0, async || Ok(client.s3.get_opts(key, options.clone()).await?))?;
+        let write_id = found.attributes.get(&WriteId::NAME).map(|it| WriteId(it.to_string()));
+        Ok(Head { size: found.meta.size, tag: found.meta.e_tag, write_id })
     }
 
     /// Up to `limit` bytes from its start, and its ETag.
@@ -94,9 +93,9 @@ impl Object {
         self.client.call(limit.min(USUAL_BYTES), async || {
             let found = self.client.s3.get(&self.key).await?;
             let (tag, mut bytes) = (found.meta.e_tag.clone(), Vec::new());
-            let mut stream = found.into_stream();
+            let mut body = found.into_stream();
             while bytes.len() < limit
-                && let Some(piece) = stream.try_next().await?
+                && let Some(piece) = body.try_next().await?
             {
                 bytes.extend_from_slice(&piece[..piece.len().min(limit - bytes.len())]);
             }
@@ -123,8 +122,8 @@ impl Object {
                 PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None })
             }
         };
-        let (stamp, is_update) = (Stamp::new(), matches!(mode, PutMode::Update(_)));
-        let options = PutOptions { mode, attributes: stamp.attributes(), ..PutOptions::default() };
+        let (id, is_update) = (WriteId::new(), matches!(mode, PutMode::Update(_)));
+        let options = PutOptions { mode, attributes: id.attributes(), ..PutOptions::default() };
         let mut attempts = 0;
         let outcome = self.client.call(bytes.len(), async || {
             attempts += 1;
@@ -135,38 +134,35 @@ impl Object {
             Err(error) if is_update && error.kind() == ErrorKind::NotFound => {
                 Err(ErrorKind::AlreadyExists.into())
             }
-            Err(error) if attempts > 1 => self.unless_stamped(&stamp, error),
+            Err(error) if attempts > 1 => self.ok_if_written(&id, error),
             outcome => outcome,
         }
     }
 
-    /// Judges a write that failed when it was repeated, since an earlier attempt may have worked.
-    pub(super) fn unless_stamped(&self, stamp: &Stamp, error: Error) -> Result<()> {
+    /// Turns the `error` of a retried write into success if an earlier attempt wrote the object.
+    pub(super) fn ok_if_written(&self, write_id: &WriteId, error: Error) -> Result<()> {
         if !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) {
             return Err(error);
         }
-        let found = if_there(self.head())?.and_then(|head| head.stamp);
-        if found.as_ref() == Some(stamp) { Ok(()) } else { Err(error) }
+        let found = if_there(self.head())?.and_then(|head| head.write_id);
+        if found.as_ref() == Some(write_id) { Ok(()) } else { Err(error) }
     }
 
     /// Some servers ignore conditions, which would silently undo all fencing. So the first object that
     /// a client creates, which is this one with these `bytes`, is created once more.
     pub(super) fn check_conditions(&self, bytes: Bytes) -> Result<()> {
-        if self.client.is_proven.load(Relaxed) || !self.client.settings.has_conditions() {
+        let Self { client, key } = self;
+        if client.honours_conditions.load(Relaxed) || !client.settings.has_conditions() {
             return Ok(());
         }
         // Twice, since another job may have removed it just before the first time.
         for _ in 0..2 {
-            let again = self.client.call(bytes.len(), async || {
-                Ok(self
-                    .client
-                    .s3
-                    .put_opts(&self.key, bytes.clone().into(), PutMode::Create.into())
-                    .await?)
+            let again = client.call(bytes.len(), async || {
+                Ok(client.s3.put_opts(key, bytes.clone().into(), PutMode::Create.into()).await?)
             });
             match again {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    self.client.is_proven.store(true, Relaxed);
+                    client.honours_conditions.store(true, Relaxed);
                     return Ok(());
                 }
                 outcome => drop(outcome?),
@@ -176,7 +172,7 @@ impl Object {
         let why = format!(
             "{} ignores conditional writes, which keep two jobs from mixing their saves; \
              if only one job writes there at a time, set AWS_CONDITIONAL_PUT=disabled",
-            self.client.settings.server()
+            client.settings.server()
         );
         Err(Error::new(ErrorKind::Unsupported, why))
     }
@@ -190,10 +186,8 @@ impl Object {
     pub(super) fn delete_tagged(&self, tag: &str) -> Result<bool> {
         let options = SignedUrlOptions::new()
             .with_signed_header(IF_MATCH, tag.parse().map_err(Error::other)?);
-        match self
-            .client
-            .call(0, async || self.client.request(Method::DELETE, &self.key, &options).await)
-        {
+        let Self { client, key } = self;
+        match client.call(0, async || client.request(Method::DELETE, key, &options).await) {
             Ok(_) => Ok(true),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),

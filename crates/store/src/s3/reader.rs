@@ -11,21 +11,22 @@ use parking_lot::Mutex;
 
 use super::client::{Failure, Result};
 use super::object::{Head, Object};
-use crate::{AlignedBuffer, FileReader, Stream};
+use crate::buffer::AlignedBuffer;
+use crate::traits::{FileReader, SequentialReader};
 
 /// Parsers of other tools' files make many short reads, so those fetch this much around them.
-const NEARBY_BYTES: usize = 128 << 10;
+const CACHE_BYTES: usize = 128 << 10;
 
 pub(super) struct Reader {
     object: Object,
     head: Head,
     /// What the latest short read fetched, and its offset.
-    nearby: Mutex<(u64, Vec<u8>)>,
+    cache: Mutex<(u64, Vec<u8>)>,
 }
 
 impl Reader {
     pub(super) fn open(object: Object) -> Result<Self> {
-        Ok(Self { head: object.head()?, object, nearby: Mutex::default() })
+        Ok(Self { head: object.head()?, object, cache: Mutex::default() })
     }
 
     fn check_within(&self, offset: u64, len: usize) -> Result<()> {
@@ -37,7 +38,7 @@ impl Reader {
         Download { reader: self, reply: None }.read_at(offset, bytes, 0)
     }
 
-    /// It names the ETag, so that no reader ever mixes two versions of an object.
+    /// The request is conditional on the ETag, so that no reader ever mixes two versions of an object.
     async fn request(&self, range: Range<u64>) -> Result<Reply, Failure> {
         let Object { client, key } = &self.object;
         let options =
@@ -47,7 +48,7 @@ impl Reader {
     }
 }
 
-/// Keeps a reply open between reads. If it breaks, the next begins at the read that failed.
+/// Keeps a reply open between reads. If it breaks, the retry starts at the read that failed.
 struct Download<'a> {
     reader: &'a Reader,
     reply: Option<Reply>,
@@ -88,7 +89,7 @@ impl Reply {
     }
 }
 
-impl Stream for Download<'_> {
+impl SequentialReader for Download<'_> {
     fn read_at(&mut self, offset: u64, bytes: &mut [u8], end: u64) -> Result<()> {
         let Self { reader, reply } = self;
         reader.check_within(offset, bytes.len())?;
@@ -118,28 +119,24 @@ impl FileReader for Reader {
     }
 
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        if bytes.len() > NEARBY_BYTES / 2 || bytes.is_empty() {
+        if bytes.len() > CACHE_BYTES / 2 || bytes.is_empty() {
             return self.fetch(offset, bytes);
         }
         self.check_within(offset, bytes.len())?;
-        let mut copy_from = |(start, nearby): &(u64, Vec<u8>)| {
+        let mut copy_from = |(start, cache): &(u64, Vec<u8>)| {
             let skipped = usize::try_from(offset.checked_sub(*start)?).ok()?;
-            nearby.get(skipped..skipped + bytes.len()).map(|found| bytes.copy_from_slice(found))
+            cache.get(skipped..skipped + bytes.len()).map(|found| bytes.copy_from_slice(found))
         };
-        if copy_from(&self.nearby.lock()).is_none() {
+        if copy_from(&self.cache.lock()).is_none() {
             // A zip archive is read from its end, so some of it lies before the offset.
-            let start = offset.saturating_sub(NEARBY_BYTES as u64 / 4);
-            let mut nearby =
-                (start, vec![0; (self.head.size - start).min(NEARBY_BYTES as u64) as usize]);
-            self.fetch(start, &mut nearby.1)?;
-            copy_from(&nearby).expect("it was fetched around them");
-            *self.nearby.lock() = nearby;
+            let start = offset.saturating_sub(CACHE_BYTES as u64 / 4);
+            let mut cache =
+                (start, vec![0; (self.head.size - start).min(CACHE_BYTES as u64) as usize]);
+            self.fetch(start, &mut cache.1)?;
+            copy_from(&cache).expect("it was fetched around them");
+            *self.cache.lock() = cache;
         }
         Ok(())
-    }
-
-    fn is_cached(&self, _: u64, _: usize) -> bool {
-        false
     }
 
     fn read_span<'a>(
@@ -152,7 +149,7 @@ impl FileReader for Reader {
         self.fetch(offset, bytes).map(|()| &*bytes)
     }
 
-    fn stream(&self) -> Option<Box<dyn Stream + '_>> {
+    fn sequential(&self) -> Option<Box<dyn SequentialReader + '_>> {
         Some(Box::new(Download { reader: self, reply: None }))
     }
 }

@@ -1,4 +1,4 @@
-//! From AWS's variables and files to the settings for one bucket.
+//! The settings for one bucket, from AWS's environment variables and configuration files.
 
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
@@ -17,7 +17,7 @@ const INSTANCE: &str = "SHARDKEEP_INSTANCE_CREDENTIALS";
 const TIMEOUT: &str = "SHARDKEEP_S3_TIMEOUT";
 const ATTEMPTS: &str = "AWS_MAX_ATTEMPTS";
 
-/// The variables that concern a store.
+/// The environment variables that affect a store.
 pub(super) fn environment() -> BTreeMap<String, String> {
     let text = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
@@ -31,14 +31,14 @@ pub(super) fn environment() -> BTreeMap<String, String> {
 #[derive(Clone, PartialEq)]
 pub(super) struct Settings {
     pub(super) bucket: String,
-    /// For one request.
+    /// The most attempts at one request.
     pub(super) attempts: u32,
-    /// For one attempt, before the time that its bytes are allowed.
+    /// The timeout of one attempt, to which time for its bytes is added.
     pub(super) timeout: Duration,
     variables: BTreeMap<String, String>,
 }
 
-fn invalid(why: impl Into<String>) -> Error {
+pub(super) fn invalid(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, why.into())
 }
 
@@ -113,7 +113,7 @@ impl Settings {
         }
     }
 
-    /// Fills in what the variables leave open.
+    /// Takes the settings that no variable gives from the AWS profile.
     fn add_profile(&mut self) -> Result<()> {
         let name = self.get("AWS_PROFILE").unwrap_or("default");
         let heading = if name == "default" { name.to_owned() } else { format!("profile {name}") };
@@ -149,7 +149,7 @@ impl Settings {
         Ok(())
     }
 
-    /// object_store panics on much of what this refuses.
+    /// Rejects malformed settings, many of which would make object_store panic.
     fn check(&self) -> Result<()> {
         let is_garbled = |name: &&&str| {
             self.get(name).is_some_and(|it| !it.bytes().all(|it| it.is_ascii_graphic()))
@@ -190,7 +190,7 @@ impl Settings {
         Err(Error::new(ErrorKind::PermissionDenied, why))
     }
 
-    /// The options of the connections. Deadlines are the caller's.
+    /// The options of the connections. The caller applies its own timeouts.
     fn client_options(&self) -> Result<ClientOptions> {
         let is_plain_http = self.endpoint().is_some_and(|it| it.starts_with("http://"));
         let options = ClientOptions::new().with_allow_http(is_plain_http).with_timeout_disabled();
@@ -202,10 +202,8 @@ impl Settings {
             |error: Error| invalid(format!("cannot read AWS_CA_BUNDLE, {path}: {error}"));
         let bundle = std::fs::read(path)
             .and_then(|pem| Certificate::from_pem_bundle(&pem).map_err(Error::other));
-        Ok(bundle
-            .map_err(unreadable)?
-            .into_iter()
-            .fold(options, ClientOptions::with_root_certificate))
+        let certificates = bundle.map_err(unreadable)?;
+        Ok(certificates.into_iter().fold(options, ClientOptions::with_root_certificate))
     }
 
     pub(super) fn builder(&self) -> Result<AmazonS3Builder> {
@@ -225,9 +223,7 @@ impl Settings {
             // Without keys, object_store would turn to the metadata address.
             builder = builder.with_access_key_id("anonymous").with_secret_access_key("anonymous");
         }
-        Ok(builder
-            .with_bucket_name(&self.bucket)
-            .with_region(self.region())
-            .with_disable_bulk_delete(true))
+        builder = builder.with_bucket_name(&self.bucket).with_region(self.region());
+        Ok(builder.with_disable_bulk_delete(true))
     }
 }

@@ -16,19 +16,23 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::client::FEW_ATTEMPTS;
-use super::object::{Condition, Object, Stamp};
-use crate::{AlignedBuffer, FileWriter, Medium, in_parallel};
+use super::object::{Condition, Object, WriteId};
+use crate::buffer::AlignedBuffer;
+use crate::error::if_there;
+use crate::medium::Medium;
+use crate::parallel::in_parallel;
+use crate::traits::FileWriter;
 
 pub(super) struct Upload {
     object: Object,
     part_len: usize,
     /// The size, if the object is to replace another. Its last part then need not wait for `finish`.
     exact_size: Option<u64>,
-    stamp: Stamp,
-    /// From the first part until the upload is complete.
+    write_id: WriteId,
+    /// The id of the multipart upload, from its first part until it is complete.
     id: Mutex<Option<String>>,
-    /// Why it could not be begun, so that the waiting threads do not each try again.
-    refusal: OnceLock<(ErrorKind, String)>,
+    /// Why the upload could not be started, so that the waiting threads do not each retry.
+    start_error: OnceLock<(ErrorKind, String)>,
     parts: Mutex<Parts>,
 }
 
@@ -44,10 +48,10 @@ struct Part {
     filled: usize,
 }
 
-/// Lets a request hold a part.
-struct Shared(Arc<Part>);
+/// Lets a request borrow a part's bytes without a copy.
+struct SharedPart(Arc<Part>);
 
-impl AsRef<[u8]> for Shared {
+impl AsRef<[u8]> for SharedPart {
     fn as_ref(&self) -> &[u8] {
         &self.0.buffer.bytes()[..self.0.filled]
     }
@@ -56,8 +60,8 @@ impl AsRef<[u8]> for Shared {
 impl Upload {
     pub(super) fn new(object: Object, size: u64, replaces: bool) -> Self {
         let (part_len, exact_size) = (Medium::Bucket.part_bytes(size), replaces.then_some(size));
-        let (id, refusal, parts) = Default::default();
-        Self { object, part_len, exact_size, stamp: Stamp::new(), id, refusal, parts }
+        let (id, start_error, parts) = Default::default();
+        Self { object, part_len, exact_size, write_id: WriteId::new(), id, start_error, parts }
     }
 
     fn id(&self) -> Result<String> {
@@ -65,15 +69,14 @@ impl Upload {
         if let Some(id) = &*id {
             return Ok(id.clone());
         }
-        if let Some((kind, why)) = self.refusal.get() {
+        if let Some((kind, why)) = self.start_error.get() {
             return Err(Error::new(*kind, why.clone()));
         }
         let begun = client.call(0, async || {
-            Ok(client.s3.create_multipart_opts(key, self.stamp.attributes().into()).await?)
+            Ok(client.s3.create_multipart_opts(key, self.write_id.attributes().into()).await?)
         });
-        let begun =
-            begun.inspect_err(|error| _ = self.refusal.set((error.kind(), error.to_string())))?;
-        Ok(id.insert(begun).clone())
+        let remember = |error: &Error| _ = self.start_error.set((error.kind(), error.to_string()));
+        Ok(id.insert(begun.inspect_err(remember)?).clone())
     }
 
     /// Returns the parts that are now complete, each with its number.
@@ -108,17 +111,15 @@ impl Upload {
     fn send(&self, number: usize, part: Part) -> Result<()> {
         let (Object { client, key }, id, part) = (&self.object, self.id()?, Arc::new(part));
         let sent = client.call(part.filled, async || {
-            let bytes = Bytes::from_owner(Shared(part.clone()));
+            let bytes = Bytes::from_owner(SharedPart(part.clone()));
             Ok(client.s3.put_part(key, &id, number, bytes.into()).await?)
         })?;
         let parts = &mut *self.parts.lock();
         parts.sent.insert(number, sent);
         parts.spare.extend(Arc::into_inner(part).map(|part| part.buffer));
         // A finished export's files wait for each other, and must hold no memory meanwhile.
-        if self
-            .exact_size
-            .is_some_and(|it| parts.sent.len() as u64 == it.div_ceil(self.part_len as u64))
-        {
+        let count = self.exact_size.map(|size| size.div_ceil(self.part_len as u64));
+        if count == Some(parts.sent.len() as u64) {
             parts.spare.clear();
         }
         Ok(())
@@ -133,9 +134,8 @@ impl FileWriter for Upload {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         for (piece, offset) in bytes.chunks(self.part_len).zip((offset..).step_by(self.part_len)) {
             // All is copied first, so that the next part does not wait for this one's upload.
-            self.copy(offset, piece)?
-                .into_iter()
-                .try_for_each(|(number, part)| self.send(number, part))?;
+            let complete = self.copy(offset, piece)?;
+            complete.into_iter().try_for_each(|(number, part)| self.send(number, part))?;
         }
         Ok(())
     }
@@ -150,7 +150,7 @@ impl FileWriter for Upload {
             return Err(Error::other("some of its bytes were not written"));
         }
         if sent.is_empty() && self.exact_size.is_none() {
-            let bytes = last.map(|part| Bytes::from_owner(Shared(part.into())));
+            let bytes = last.map(|part| Bytes::from_owner(SharedPart(part.into())));
             return self.object.put(bytes.unwrap_or_default(), Condition::Absent);
         }
         last.into_iter().try_for_each(|part| self.send(sent.len(), part))?;
@@ -161,7 +161,7 @@ impl FileWriter for Upload {
         let completed = client.call(parts.len() * (16 << 10), async || {
             Ok(client.s3.complete_multipart(key, &id, parts.clone()).await.map(drop)?)
         });
-        completed.or_else(|error| self.object.unless_stamped(&self.stamp, error))?;
+        completed.or_else(|error| self.object.ok_if_written(&self.write_id, error))?;
         *self.id.lock() = None;
         Ok(())
     }
@@ -177,19 +177,15 @@ impl Drop for Upload {
 }
 
 fn abort(Object { client, key }: &Object, id: &String) -> Result<()> {
-    match client
-        .call_at_most(FEW_ATTEMPTS, 0, async || Ok(client.s3.abort_multipart(key, id).await?))
-    {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
+    let request = async || Ok(client.s3.abort_multipart(key, id).await?);
+    if_there(client.call_at_most(FEW_ATTEMPTS, 0, request)).map(drop)
 }
 
 /// One page of a folder's open uploads.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Page {
-    upload: Vec<Open>,
+    upload: Vec<OpenUpload>,
     is_truncated: bool,
     next_key_marker: String,
     next_upload_id_marker: String,
@@ -197,7 +193,7 @@ struct Page {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Open {
+struct OpenUpload {
     key: String,
     upload_id: String,
 }

@@ -43,20 +43,20 @@ class Stateful(Handler):
         with about(spot.path):
             state = item.state_dict()
         # Its state may be equal on all ranks, and still mean other samples on each.
-        is_per_rank = spot.is_per_rank or _is_stream(item)
+        is_per_rank = spot.is_per_rank or _is_data_reader(item)
         saver.visit_tree(state, spot._replace(is_per_rank=is_per_rank).inner())
 
     def load_state(self, filling: Filling, item: Any, spot: Spot) -> None:
         offered = filling.offers.under(spot.path)
         is_foreign = bool(offered) and all(offer.copy == "foreign" for _, offer in offered)
-        if (is_stream := _is_stream(item)) and is_foreign and filling.request.strict:
+        if (is_data_reader := _is_data_reader(item)) and is_foreign and filling.request.strict:
             raise MismatchError(
                 f"{name(spot.path)}: a {type(item).__name__} keeps a position for each rank, "
                 "so it resumes only on the world size that saved it; `strict=False` restarts it"
             )
-        # Asking a stream for its state would start its workers.
+        # Asking a data loader for its state would start its workers.
         with about(spot.path):
-            pattern = None if is_stream else item.state_dict()
+            pattern = None if is_data_reader else item.state_dict()
         is_same_class = filling.attributes.get(spot.path, OBJECT) == type(item).__qualname__
         loaded = filling.visit(pattern, spot.inner(is_same_class))
         if not offered or is_foreign:
@@ -66,7 +66,7 @@ class Stateful(Handler):
 
         def commit() -> None:
             hand_over(filling, spot, item.load_state_dict, link(state()))
-            if is_stream:
+            if is_data_reader:
                 # This makes its iterator now. Later, that would draw from the restored generator.
                 item.state_dict()
 
@@ -92,7 +92,7 @@ def hand_over(filling: Filling, spot: Spot, load: Any, state: Any, **keywords: A
         raise MismatchError(f"{changes[0]}, and `load_state_dict` raised: {error}") from error
 
 
-def _is_stream(stateful: Any) -> bool:
+def _is_data_reader(stateful: Any) -> bool:
     """Whether it reads data in an order of this rank's own, as torchdata's loaders do."""
     torch = torch_if_imported()
     kinds = (torch.utils.data.DataLoader, torch.utils.data.IterableDataset) if torch else ()

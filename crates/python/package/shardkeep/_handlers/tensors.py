@@ -42,7 +42,7 @@ class Tensor(Handler):
         """A new tensor where `like` is, or `None` if there is no room for it."""
 
     def completed(self, filling: Filling, tensor: Any, spot: Spot, is_new: bool = True) -> Loaded:
-        """A tensor that the engine fills, with what else was saved about it."""
+        """A tensor that the core fills, with what else was saved about it."""
         return lambda: tensor
 
     def save(self, saver: Saver, item: Any, spot: Spot) -> None:

@@ -1,6 +1,6 @@
 """Introducing ranks to each other through the library that the job already uses.
 
-After that the engine talks over sockets of its own. So its background threads need no GIL, never
+After that the core talks over sockets of its own. So its background threads need no GIL, never
 meet the job's collectives, and outlive the job's process group.
 """
 

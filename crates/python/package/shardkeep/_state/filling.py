@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._errors import MismatchError
-from .._native import Slot
+from .._native import Only, Slot
 from .._ranks.connection import Ranks
 from .allocation import empty
 from .attributes import EMPTY, OBJECT, Attributes
@@ -24,7 +24,7 @@ from .values import is_container
 from .walk import Walk
 from .wrappers import GLOBAL_KEY, GlobalRng
 
-# Gives what is to stand at a place in the state, once the engine has loaded it.
+# Gives what is to stand at a place in the state, once the core has loaded it.
 Loaded = Callable[[], Any]
 # Offers, each with the rest of its path below some place.
 Offered = list[tuple[Path, Offer]]
@@ -64,7 +64,7 @@ class Filling(Walk):
         offers, self.attributes, self._leftovers = source
         # A checkpointer saves the global generators unasked, so no state is wrong to lack them.
         added = [it for it in offers if it.path[:-1] == (GLOBAL_KEY,) and it.copy != "shared"]
-        self._above_only = {start for prefix in request.only for start in starts(prefix)}
+        self._only = Only(list(request.only))
         self.request, self.global_generators = request, Offers(added)
         self.offers = Offers([it for it in offers if it not in added] if added else offers)
         self._empty = self._offer_empty_containers()
@@ -131,8 +131,7 @@ class Filling(Walk):
 
     def is_chosen(self, path: Path) -> bool:
         """Whether all that is at `path` is to be loaded."""
-        only = self.request.only
-        return not only or not only.isdisjoint(starts(name(path)))
+        return not self.request.only or self._only.covers(path)
 
     def is_exact(self, spot: Spot) -> bool:
         """Whether the source tells what kind of thing was at `spot`, and the pattern has no say."""
@@ -145,7 +144,7 @@ class Filling(Walk):
         return [(rest, it) for rest, it in self.offers.under(path) if it.is_own or not rest]
 
     def leftovers(self, offered: Offered) -> Offered:
-        """Those that no rank has a target for. Asking has the engine find them, and walk again."""
+        """Those that no rank has a target for. Asking has the core find them, and walk again."""
         if self._leftovers is None:
             self.takes_leftovers |= bool(offered)
             return []
@@ -170,7 +169,7 @@ class Filling(Walk):
     def replace(self, old: Any, spot: Spot) -> Loaded:
         """Whatever was saved at a place, in place of `old` and with its classes."""
         if not self.offers.under(spot.path):
-            # The engine lists a target that nothing fills as missing.
+            # The core lists a target that nothing fills as missing.
             return self.fitted(old, self.value(spot.path), spot)
         if own := self.own(spot.path):
             return self.fitted(old, self._read(own, spot, None), spot)
@@ -205,7 +204,7 @@ class Filling(Walk):
 
     def _meets(self, path: Path) -> bool:
         """Whether anything at `path` is to be loaded."""
-        return not self.request.only or self.is_chosen(path) or name(path) in self._above_only
+        return not self.request.only or self._only.meets(path)
 
     def _read(
         self, offered: Offered, spot: Spot, allocate: Callable[[Offer], Any] | None

@@ -1,7 +1,7 @@
 """The order of the keys inside a value.
 
 Ranks whose values differ only in that store one value, so that it loads at any world size. An
-attribute gives each rank its own order back. Both functions take a value as the engine gives it.
+attribute gives each rank its own order back. Both functions take a value as the core gives it.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The flat list of leaves that the engine takes for a state."""
+"""The flat list of leaves that the core takes for a state."""
 
 import operator
 from collections.abc import Hashable, Iterable, Iterator

@@ -1,6 +1,6 @@
 """From a state, and what a source offers, to the leaves that are filled.
 
-The engine calls `targets` once it knows the source, `check` when it has the values, and `commit`
+The core calls `targets` once it knows the source, `check` when it has the values, and `commit`
 when it has filled the tensors. Nothing of the user's changes before that last part.
 """
 
@@ -9,7 +9,6 @@ from typing import Any
 
 from .._errors import InvalidError
 from .._ranks.connection import Ranks
-from .._report import Report, report_of
 from .attributes import Attributes
 from .filling import Filling, Loaded, Request, Source
 from .leaves import Leaf, TensorLeaf, about
@@ -21,7 +20,7 @@ from .walk import check_root
 
 
 class Loader:
-    """The engine's side of a load. It may ask for targets several times, as a resume does."""
+    """The core's side of a load. It may ask for targets several times, as a resume does."""
 
     def __init__(
         self,
@@ -49,8 +48,6 @@ class Loader:
         filling = Filling(self.ranks, self._request, Source(offers, Attributes(attributes), left))
         self._filling, self._root = filling, self.walk(filling)
         self._leaves = filling.leaves.finish()
-        self._notes, self._missing = filling.notes, filling.missing
-        self._unexpected = filling.unexpected
         for path, leaf, _ in self._leaves:
             if isinstance(leaf, TensorLeaf) and not leaf.memory.is_writable:
                 raise InvalidError(f"{name(path)}: it is read-only, so it cannot be filled")
@@ -68,7 +65,8 @@ class Loader:
             with about(path):
                 check()
 
-    def commit(self) -> None:
+    def commit(self) -> tuple[list[str], list[str], list[str]]:
+        """Returns the missing names, the unexpected names and the notes that the objects found."""
         assert self._filling
         self._filling.is_committing = True
         self._put_back()
@@ -83,13 +81,9 @@ class Loader:
         for _, path, commit in sorted(self._filling.commits, key=lambda it: (it[0], -len(it[1]))):
             with about(path):
                 commit()
+        found = self._filling.missing, self._filling.unexpected, self._filling.notes
         self._release()
-
-    def report(self, fields: dict[str, Any], notes: Iterable[str] = ()) -> Report:
-        """The engine's report, with what the objects found."""
-        missing = sorted({*fields["missing"], *self._missing})
-        fields |= {"missing": missing, "unexpected": fields["unexpected"] + self._unexpected}
-        return report_of(fields, [*notes, *self._notes])
+        return found
 
     def _release(self) -> None:
         """The pass is in cycles, which would keep its tensors until the next full collection."""

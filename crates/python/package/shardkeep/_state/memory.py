@@ -37,7 +37,7 @@ class Memory(NamedTuple):
         return self._replace(address=address, shape=(length,), origin=(self.origin, start))
 
 
-# Tensors that the engine cannot reach where they lie, by their origin, dtype and shape.
+# Tensors that the core cannot reach where they lie, by their origin, dtype and shape.
 Copies = dict[Hashable, Memory]
 
 

@@ -1,11 +1,11 @@
 """What a source has, by place in the tree."""
 
-import bisect
 import functools
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from .paths import Path, key_name, name
+from .._native import NameIndex
+from .paths import Path
 
 
 class Offer(NamedTuple):
@@ -24,20 +24,20 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    """Finds leaves by path, and else by name, as the engine matches them."""
+    """Finds leaves by the core's rules. A leaf at exactly the given path needs no call to it."""
 
     def __init__(self, offers: Iterable[Offer]) -> None:
         self.all = list(offers)
-        present = [offer for offer in self.all if offer.copy != "absent"]
-        self._by_path = {offer.path: offer for offer in present}
-        self._by_name = {offer.name: offer for offer in present}
+        self._by_path = {offer.path: offer for offer in self.all if offer.copy != "absent"}
 
     @functools.cached_property
-    def _sorted(self) -> list[tuple[str, int, Offer]]:
-        return sorted((offer.name, at, offer) for at, offer in enumerate(self.all))
+    def _index(self) -> NameIndex:
+        return NameIndex([offer.path for offer in self.all])
 
     def at(self, path: Path) -> Offer | None:
-        return self._by_path.get(path) or self._by_name.get(name(path))
+        if path in self._by_path or (at := self._index.find(path)) is None:
+            return self._by_path.get(path)
+        return self._by_path.get(self.all[at].path)
 
     def under(self, path: Path) -> list[tuple[Path, Offer]]:
         """The leaves at or below `path`, in their order, each with the rest of its path.
@@ -46,21 +46,5 @@ class Offers:
         """
         if path in self._by_path:
             return [((), self._by_path[path])]
-        prefix, found = name(path), self._sorted
-        if path:
-            # "/" is the character after ".".
-            start, end = (bisect.bisect_left(found, (prefix + it,)) for it in "./")
-            found = found[start:end]
-        below = [offer for _, _, offer in sorted(found, key=lambda it: it[1])]
-        if exact := [offer for offer in below if offer.path[: len(path)] == path]:
-            return [(offer.path[len(path) :], offer) for offer in exact]
-        if path and prefix in self._by_name:
-            return [((), self._by_name[prefix])]
-        return [(_strip(offer.path, len(prefix) + 1), offer) for offer in below]
-
-
-def _strip(path: Path, characters: int) -> Path:
-    """`path` without the start of its name. A key with dots in it may be cut at one of them."""
-    while characters > len(key_name(path[0])):
-        path, characters = path[1:], characters - len(key_name(path[0])) - 1
-    return (key_name(path[0])[characters:], *path[1:]) if characters else path
+        found = ((rest, self.all[at]) for at, rest in self._index.below(path))
+        return [(rest, offer) for rest, offer in found if rest or offer.copy != "absent"]

@@ -1,6 +1,6 @@
 """Targets that share only some of their memory, with each other or with the source.
 
-The engine writes from several threads, so each of these is loaded into a copy of its own.
+The core writes from several threads, so each of these is loaded into a copy of its own.
 """
 
 import math
@@ -22,7 +22,7 @@ _FEW = 4
 
 class _Span(NamedTuple):
     memory: Memory
-    # Equal for targets that the engine fills as one. `None` for a source.
+    # Equal for targets that the core fills as one. `None` for a source.
     key: Hashable
 
 
@@ -31,7 +31,7 @@ def keep_apart(
 ) -> Callable[[], None]:
     """Points such targets at copies. The result puts the loaded copies in their places."""
     written = {_key(path, leaf, it): it for path, leaf, it in _memories(targets)}
-    # The engine refuses one that overlaps itself, before it writes anything.
+    # The core refuses one that overlaps itself, before it writes anything.
     spans = [_Span(it, key) for key, it in written.items() if not _overlaps_itself(it)]
     spans += [_Span(it, None) for _, _, it in _memories(sources)]
     copies = {key: _on_host(written[key]) for group in _groups(spans) for key in _shared(group)}
@@ -142,7 +142,7 @@ def _memories(leaves: Iterable[Leaf]) -> Iterator[tuple[Path, TensorLeaf, Memory
 
 
 def _key(path: Path, leaf: TensorLeaf, memory: Memory) -> Hashable:
-    """The engine fills a tie once, and gives each member of a flat buffer its own part."""
+    """The core fills a tie once, and gives each member of a flat buffer its own part."""
     tensor = None if leaf.is_partial else leaf.tie or path
     return memory.address, memory.shape, memory.strides, memory.dtype, tensor
 

@@ -28,7 +28,8 @@ class Saver(Walk):
         self.to_fence: list[Any] = []
         self._places = Places()
 
-    def __call__(self) -> list[Leaf]:
+    def __call__(self) -> tuple[list[Leaf], list[str]]:
+        """The leaves, and the notes for the report."""
         self.walk()
         self.finish_objects()
         for path, first in self._places.shared():
@@ -38,7 +39,7 @@ class Saver(Walk):
         listed = self.leaves.finish()
         # What is still alive when the garbage collector next runs costs it time.
         del self.leaves, self.names, self.optimizers, self._places, self._helpers
-        return listed
+        return listed, self.notes
 
     def walk(self) -> None:
         check_root(self._state)

@@ -23,7 +23,7 @@ SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class Seed(NamedTuple):
-    """What the engine gives a new rank's generator in place of a state."""
+    """What the core gives a new rank's generator in place of a state."""
 
     number: int
 

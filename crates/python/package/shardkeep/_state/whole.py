@@ -1,4 +1,4 @@
-"""A whole state from the engine, as a tree of Python objects."""
+"""A whole state from the core, as a tree of Python objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +17,13 @@ from .wrappers import RankCopies, Sharded
 
 
 def tree_of(
-    whole: tuple[list[tuple[Path, str, Any, Any]], list[Any], list[str]],
+    whole: tuple[list[tuple[Path, str, Any, Any]], list[Any]],
     placed: Mapping[int, Any] = {},
     *,
     logs: bool = True,
 ) -> Any:
-    """The tensors are `placed` or views of the engine's memory, and tied ones are one object."""
-    leaves, attributes, notes = whole
+    """The tensors are `placed` or views of the core's memory, and tied ones are one object."""
+    leaves, attributes = whole
     made: dict[int, Any] = {}
 
     def tensor(address: int, buffer: Any, dtype: str, shape: list[int], framework: str) -> Any:
@@ -55,11 +55,12 @@ def tree_of(
 
     if buffers := [name(path) for path, form, _, _ in leaves if form == "buffer"]:
         more = f" and {len(buffers) - 1} more" if len(buffers) > 1 else ""
-        notes.append(f"{buffers[0]}{more}: these buffers differ by rank, and are the first rank's")
-    for note in notes if logs else ():
-        log.warning("%s", note)
+        if logs:
+            log.warning(
+                "%s%s: these buffers differ by rank, and are the first rank's", buffers[0], more
+            )
     tree = nest([leaf(*it) for it in leaves], Attributes(attributes))
-    return Builder(notes, finds_classes=False).fit(None, tree, Spot())
+    return Builder([], finds_classes=False).fit(None, tree, Spot())
 
 
 class Placement:
@@ -67,7 +68,7 @@ class Placement:
 
     def __init__(self, device: Any, leaves: Leaves) -> None:
         self._device, self._leaves = device, leaves
-        # By the engine's number for each.
+        # By the core's number for each.
         self.tensors: dict[int, Any] = {}
 
     def __call__(self, forms: list[tuple[int, str, list[int]]]) -> list[Leaf]:

@@ -65,7 +65,7 @@ class Hyperparameters:
                     f"its parameter {found[0][0]} is not in the state, so it has no name to load "
                     "by; add the model, and build the optimizer after `to_empty` and sharding"
                 )
-            # A target that nothing fills, so that the engine lists it as missing.
+            # A target that nothing fills, so that the core lists it as missing.
             filling.value(spot.at(found[0][0]).path)
 
     def check(self) -> None:

@@ -1,6 +1,6 @@
 """Loading a module as its own `load_state_dict` would.
 
-Where torch's own loading would only copy, the engine fills the tensors in place. Below a module
+Where torch's own loading would only copy, the core fills the tensors in place. Below a module
 that has a loader or a hook of its own, it fills new tensors, and `load_state_dict` gets those with
 the saved names and versions. That call then decides which names match.
 """
@@ -78,7 +78,7 @@ class _Loading:
         self._unsaved: list[Entry] = []
         self._leftovers: list[str] = []
         self._staged: dict[Any, Any] = {}
-        # The engine compares the names of a tie only if they have one target.
+        # The core compares the names of a tie only if they have one target.
         below = [it for it in entries.all if lies_in(it.name, self._transforming)]
         self._to_stage = {memory_identity(it.value) for it in below if torch.is_tensor(it.value)}
         # Buffers for a hook that were saved with another dtype, which it must give them.
@@ -175,7 +175,7 @@ class _Loading:
         return bool(self._to_stage) and memory_identity(entry.value) in self._to_stage
 
     def _stage(self, entry: Entry, offer: Offer) -> Any:
-        """A new tensor for an entry. The engine reports where its form is not the saved one."""
+        """A new tensor for an entry. The core reports where its form is not the saved one."""
         value = entry.value
         if is_dtensor(value):
             form: Any = None

@@ -185,7 +185,7 @@ def torch_memory(tensor: torch.Tensor, copies: Copies) -> Memory:
         raise InvalidError("it is sparse or nested; store `.to_dense()`, or its parts")
     if tensor.is_quantized:
         raise InvalidError("it is quantized; store `.int_repr()` and its scales")
-    # The engine reads the memory of the host and of NVIDIA's GPUs as it lies.
+    # The core reads the memory of the host and of NVIDIA's GPUs as it lies.
     gpu, is_reachable = None, tensor.is_cpu
     if not is_reachable:
         if tensor.is_meta:

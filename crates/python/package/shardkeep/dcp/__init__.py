@@ -3,7 +3,7 @@
     dcp.save(state, storage_writer=shardkeep.dcp.StorageWriter(path))
     dcp.load(state, storage_reader=shardkeep.dcp.StorageReader(path))
 
-DCP's planner says what the state is, and the engine moves it. So the checkpoint is an ordinary one
+DCP's planner says what the state is, and the core moves it. So the checkpoint is an ordinary one
 of ours, and values never pass through pickle.
 """
 

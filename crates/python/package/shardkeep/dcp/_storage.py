@@ -1,4 +1,4 @@
-"""DCP's storage interface, answered by the engine."""
+"""DCP's storage interface, answered by the core."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from .. import _native
 from .._errors import InvalidError
 from .._ranks.connection import Ranks, connected
 from .._ranks.groups import group_of, initialised_torch, of_torch
-from .._report import logged, report_of
+from .._report import log
 from .._settings import AnyPath, SaveSettings, Settings, options_of
 from .._state.offers import Offer
 from .._state.paths import name
@@ -25,7 +25,7 @@ from ._plans import PlanLoader, PlanSaver
 
 # The key of a `StorageMeta`, as JSON, in a manifest's metadata.
 _STORAGE_META = "shardkeep.dcp.storage_meta"
-# Keywords of `FileSystemWriter` that only tune how it writes. The engine has its own ways.
+# Keywords of `FileSystemWriter` that only tune how it writes. The core has its own ways.
 _TUNING = {
     "cache_staged_state_dict",
     "per_thread_copy_ahead",
@@ -118,10 +118,10 @@ class StorageWriter(_Storage, dcp.StorageWriter):
         ranks = self._ranks(plan, "dcp.save")
         saver = PlanSaver(plan, planner, ranks)
         meta = json.dumps(dataclasses.asdict(self.storage_meta() or StorageMeta()), default=str)
-        options = _native.with_metadata(self._options(), _STORAGE_META, meta)
-        fields = ranks.native.save(saver, self._folder(), options)
-        note = _native.write_dcp_marker(fields["path"], options) if ranks.rank == 0 else None
-        logged("saved", report_of(fields, [*saver.notes, *filter(None, [note])]), ranks.rank)
+        options = self._options()
+        path = ranks.native.save(saver, self._folder(), options, [(_STORAGE_META, meta)])["path"]
+        if ranks.rank == 0 and (note := _native.write_dcp_marker(path, options)):
+            log.warning("%s", note)
         return _finished([])
 
     def finish(self, metadata: Any, results: Any) -> None:
@@ -177,8 +177,7 @@ class StorageReader(_Storage, dcp.StorageReader):
     def read_data(self, plan: Any, planner: Any) -> Future[Any]:
         ranks = self._ranks(plan, "")
         loader = PlanLoader(plan, planner, self._metadata, ranks)
-        fields = ranks.native.load(loader, self._folder(), self._options())
-        logged("loaded", loader.report(fields), ranks.rank)
+        ranks.native.load(loader, self._folder(), self._options())
         return _finished(None)
 
 

@@ -39,9 +39,9 @@ class Fetcher:
     def _batch(self, task: Task, samples: list[int]) -> Any:
         items = []
         for sample in samples:
-            _seed(task, sample, first_stream=0)
+            _seed(task, sample, first_generator=0)
             items.append(self.dataset[sample])
-        _seed(task, samples[0], first_stream=3)
+        _seed(task, samples[0], first_generator=3)
         return (self._collate or default_collate)(items)
 
     def _no_batch(self, task: Task) -> Any:
@@ -49,9 +49,9 @@ class Fetcher:
         return one if task.pad else _emptied(one, self._batch(task, [task.filler] * 2))
 
 
-def _seed(task: Task, sample: int, first_stream: int) -> None:
-    streams = range(first_stream, first_stream + 3)
-    python, numpy, own = (_native.sample_seed(task.seed, task.epoch, sample, it) for it in streams)
+def _seed(task: Task, sample: int, first_generator: int) -> None:
+    numbers = range(first_generator, first_generator + 3)
+    python, numpy, own = (_native.sample_seed(task.seed, task.epoch, sample, it) for it in numbers)
     random.seed(python)
     np.random.seed(divmod(numpy, 2**32))
     torch.default_generator.manual_seed(own)

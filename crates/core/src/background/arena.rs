@@ -1,0 +1,110 @@
+//! The memory that a snapshot is copied to, which one save leaves for the next.
+
+use parking_lot::Mutex;
+use shardkeep_cuda::Device;
+use shardkeep_layout::slab_shape;
+use shardkeep_store::AlignedBuffer;
+
+use crate::error::{Error, ErrorExt, Result};
+use crate::memory::{Block, BlockMut, MemoryKind, copying};
+use crate::plan::batches;
+
+/// The unit of work for a copying thread.
+const SLAB_BYTES: usize = 4 << 20;
+/// More threads than this would only contend for the memory bus.
+const MOST_COPIERS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Arena {
+    /// Lets GPUs copy straight into the buffer. It comes first, to be dropped first.
+    pin: Option<Box<dyn Send>>,
+    buffer: AlignedBuffer,
+}
+
+impl Arena {
+    /// Makes room for `len` bytes, some of which come from `device`.
+    pub(super) fn reserve(
+        &mut self,
+        len: usize,
+        device: Option<&'static dyn Device>,
+    ) -> Result<()> {
+        if self.bytes().len() < len {
+            *self = Self::default();
+            self.buffer = AlignedBuffer::zeroed(len).map_err(Error::out_of_memory)?;
+            let bytes = self.buffer.bytes_mut();
+            // Sharing it with a forked child would cost a fault on each page, or a copy if it is pinned.
+            // SAFETY: it is a whole anonymous mapping, and the advice changes only a child's view.
+            #[cfg(target_os = "linux")]
+            unsafe {
+                libc::madvise(bytes.as_mut_ptr().cast(), bytes.len(), libc::MADV_WIPEONFORK)
+            };
+        }
+        if let Some(device) = device.filter(|_| self.pin.is_none()) {
+            let bytes = self.buffer.bytes_mut();
+            // SAFETY: the buffer is replaced only together with the pin, which is dropped before it.
+            let pin = unsafe { device.pin(bytes.as_mut_ptr(), bytes.len()) };
+            let warn = |error: &_| tracing::warn!(target: "shardkeep", "a background save stalls for longer, as its copy cannot be pinned: {error}");
+            self.pin = pin.inspect_err(warn).ok();
+        }
+        Ok(())
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.buffer.bytes()
+    }
+
+    /// Copies blocks to their places, which ascend, on this thread and some helpers. If the job
+    /// `is_running`, a GPU is given little at a time, since the job's own copies queue behind it.
+    pub(super) fn fill<'a, 'b: 'a>(
+        &mut self,
+        blocks: impl Iterator<Item = (usize, &'a Block<'b>)>,
+        cores: usize,
+        is_running: bool,
+    ) -> Result<()> {
+        let kind = if self.pin.is_some() { MemoryKind::Pinned } else { MemoryKind::Host };
+        let (mut rest, mut passed) = (self.buffer.bytes_mut(), 0);
+        let (mut on_host, mut on_devices, mut host_bytes) = (Vec::new(), Vec::new(), 0);
+        for (start, block) in blocks {
+            let (skipped, len, region) = (start - passed, block.byte_len(), block.region());
+            let place = &mut rest.split_off_mut(..skipped + len).expect("the arena fits the state")
+                [skipped..];
+            passed = start + len;
+            // SAFETY: the place has the block's length, and no other block has any of it.
+            let into =
+                unsafe { BlockMut::at(place.as_mut_ptr(), kind, block.dtype(), region.clone()) }
+                    .cold();
+            let list = if block.device().is_some() { &mut on_devices } else { &mut on_host };
+            if len <= SLAB_BYTES || block.device().is_some() && !is_running {
+                list.push((block, into));
+            } else {
+                let slab = slab_shape(region.shape(), SLAB_BYTES / block.dtype().size());
+                list.extend(into.into_tiles(&slab).map(|into| (block, into)));
+            }
+            host_bytes += if block.device().is_none() { len } else { 0 };
+        }
+        let on_host = Mutex::new(on_host.into_iter());
+        let copy_on_host = || {
+            copying(|copier| {
+                std::iter::from_fn(|| on_host.lock().next())
+                    .try_for_each(|(block, into)| copier.copy(block, into))
+            })
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..cores.min(MOST_COPIERS).min(host_bytes / SLAB_BYTES) {
+                // A helper that cannot be started leaves its share to this thread, and none can fail.
+                std::thread::Builder::new().spawn_scoped(scope, copy_on_host).ok();
+            }
+            let limit = if is_running { 2 * SLAB_BYTES } else { usize::MAX };
+            let bytes = |(block, into): &(&Block<'_>, BlockMut<'_>)| {
+                into.region().len() * block.dtype().size()
+            };
+            for batch in batches(on_devices.into_iter(), limit, bytes) {
+                copying(|copier| {
+                    batch.into_iter().try_for_each(|(block, into)| copier.copy(block, into))?;
+                    copy_on_host()
+                })?;
+            }
+            copy_on_host()
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! The handle of a background save.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Error, Result};
+use crate::report::Report;
+use crate::workers::wait_for;
+
+/// A save that goes on in the background. It finishes whether or not this handle is kept.
+///
+/// A failure that [`wait`](Self::wait) has not returned is returned by the communicator's next save
+/// or load. If there is none, it is printed when the process exits, and the exit status becomes 1.
+///
+/// ```
+/// # use shardkeep::{Communicator, State};
+/// # let (comm, folder) = (Communicator::solo(), tempfile::tempdir().unwrap());
+/// let mut step = 100;
+/// let save = shardkeep::async_save(&comm, State::new().value("step", &step), &folder)?;
+/// step += 1; // The save has its own copy.
+/// assert_eq!(save.wait()?.step, Some(100));
+/// # Ok::<(), shardkeep::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct PendingSave(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    status: Mutex<Status>,
+    changed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Status {
+    is_copied: bool,
+    outcome: Option<Result<Report>>,
+    /// Whether the caller has been given the outcome.
+    is_seen: bool,
+    stall: Duration,
+}
+
+impl PendingSave {
+    /// Waits until the checkpoint is durable, or the save has failed. Not collective.
+    pub fn wait(&self) -> Result<Report> {
+        self.wait_quietly()?;
+        self.dismiss();
+        let status = self.0.status.lock();
+        let outcome = status.outcome.clone().expect("the wait ended");
+        outcome.map(|report| Report { stall: status.stall, ..report })
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    #[doc(alias = "done")]
+    pub fn is_done(&self) -> bool {
+        self.0.status.lock().outcome.is_some()
+    }
+
+    /// Waits until the save has copied, and let go of, every [deferred](crate::Buffer::deferred)
+    /// tensor. It does not wait for other ranks or for the store.
+    pub fn fence(&self) {
+        let (started, mut status) = (Instant::now(), self.0.status.lock());
+        if !status.is_copied {
+            self.0.changed.wait_while(&mut status, |status| !status.is_copied);
+            status.stall += started.elapsed();
+        }
+    }
+
+    pub(super) fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    /// The failure that the caller has not been given, if there is one yet.
+    pub(super) fn unseen_failure(&self) -> Option<Error> {
+        let status = self.0.status.lock();
+        status.outcome.as_ref().filter(|_| !status.is_seen)?.as_ref().err().cloned()
+    }
+
+    pub(super) fn add_stall(&self, stall: Duration) {
+        self.0.status.lock().stall += stall;
+    }
+
+    pub(super) fn set_copied(&self) {
+        self.0.status.lock().is_copied = true;
+        self.0.changed.notify_all();
+    }
+
+    pub(super) fn set_outcome(&self, outcome: Result<Report>) {
+        self.0.status.lock().outcome = Some(outcome);
+        self.set_copied();
+    }
+}
+
+/// The parts of [`PendingSave::wait`], which the stable crate does not export.
+pub trait PendingSaveExt {
+    /// Waits, and leaves a failure unseen. The error is that this thread was interrupted.
+    fn wait_quietly(&self) -> Result<()>;
+
+    /// Counts a failure as seen by the caller.
+    fn dismiss(&self);
+}
+
+impl PendingSaveExt for PendingSave {
+    fn wait_quietly(&self) -> Result<()> {
+        wait_for(|tick| {
+            let mut status = self.0.status.lock();
+            self.0.changed.wait_while_for(&mut status, |status| status.outcome.is_none(), tick);
+            status.outcome.is_some().then_some(())
+        })
+    }
+
+    fn dismiss(&self) {
+        self.0.status.lock().is_seen = true;
+    }
+}

@@ -1,0 +1,144 @@
+//! One folder of a store, with errors that name their files.
+
+use std::io;
+use std::path::Path;
+
+use shardkeep_format::{FormatError, MAX_MANIFEST_BYTES, Manifest, SaveId, Summary};
+use shardkeep_store::{Store, in_parallel};
+
+use super::names::{MANIFEST, Marker, data_id, is_desktop_file, step_of};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Folder<'a> {
+    pub(crate) store: &'a dyn Store,
+    pub(crate) path: &'a Path,
+}
+
+/// `None` if there is nothing at `path`.
+fn if_there<T>(outcome: io::Result<T>, action: &str, path: &Path) -> Result<Option<T>> {
+    shardkeep_store::if_there(outcome).map_err(|error| Error::io(action, path, error))
+}
+
+impl<'a> Folder<'a> {
+    /// Another folder of the same store.
+    pub(crate) fn at(&self, path: &'a Path) -> Self {
+        Self { store: self.store, path }
+    }
+
+    pub(crate) fn parent(&self) -> Self {
+        self.at(self.path.parent().unwrap_or(self.path))
+    }
+
+    /// Whether it is named as a step of a run.
+    pub(crate) fn is_step(&self) -> bool {
+        self.path.file_name().and_then(|name| step_of(name.to_str()?)).is_some()
+    }
+
+    /// Returns whether it is new.
+    pub(crate) fn make(&self) -> Result<bool> {
+        self.store
+            .make_folder(self.path)
+            .map_err(|error| Error::io("create the folder", self.path, error))
+    }
+
+    /// A folder that is not there is empty, and so is one with only a file manager's files.
+    pub(crate) fn list(&self) -> Result<Vec<String>> {
+        self.names_in(self.store.list(self.path))
+    }
+
+    /// As `list`, for a decision that a cached listing could make wrong.
+    pub(crate) fn relist(&self) -> Result<Vec<String>> {
+        self.names_in(self.store.relist(self.path))
+    }
+
+    fn names_in(&self, listing: std::io::Result<Vec<String>>) -> Result<Vec<String>> {
+        let names = if_there(listing, "list", self.path)?.unwrap_or_default();
+        Ok(names.into_iter().filter(|name| !is_desktop_file(name)).collect())
+    }
+
+    /// Creates a small file. Returns false if it exists.
+    pub(crate) fn create(&self, name: &str, bytes: &[u8]) -> Result<bool> {
+        let path = self.path.join(name);
+        match self.store.put(&path, bytes) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            outcome => outcome.map(|()| true).map_err(|error| Error::io("create", &path, error)),
+        }
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> Result<()> {
+        let path = self.path.join(name);
+        self.store.remove(&path).map_err(|error| Error::io("remove", &path, error))
+    }
+
+    pub(crate) fn remove_all(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str> + Send>,
+    ) -> Result<()> {
+        in_parallel(names.into_iter().collect(), |name| self.remove(name.as_ref())).map(drop)
+    }
+
+    /// Drops a save's claim. Returns false if it has become the manifest, or was dropped before.
+    pub(crate) fn revoke(&self, id: SaveId) -> Result<bool> {
+        let [claim, marker] =
+            [Marker::Pending, Marker::Dropped].map(|it| self.path.join(it.name(id)));
+        let revoked = self.store.revoke(&claim, &self.path.join(MANIFEST), &marker);
+        revoked.map_err(|error| Error::io("drop", &claim, error))
+    }
+
+    /// Drops another job's claim, and the uploads that it may have left open.
+    pub(crate) fn fence_off(&self, id: SaveId) -> Result<()> {
+        if self.revoke(id)? {
+            self.abort_uploads(id);
+        }
+        Ok(())
+    }
+
+    /// This needs a permission of its own, and only saves money, so a failure is passed over.
+    pub(crate) fn abort_uploads(&self, id: SaveId) {
+        self.store.abort_uploads(self.path, &|name| data_id(name) == Some(id)).ok();
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.store.sync_folder(self.path).map_err(|error| Error::io("sync", self.path, error))
+    }
+
+    /// As `sync`, where another job may have pruned the folder.
+    pub(crate) fn sync_if_there(&self) -> Result<()> {
+        if_there(self.store.sync_folder(self.path), "sync", self.path).map(drop)
+    }
+
+    /// The bytes of the manifest of that name, if there is one.
+    pub(crate) fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        match self.read_start(name, MAX_MANIFEST_BYTES + 1)? {
+            Some(bytes) if bytes.len() > MAX_MANIFEST_BYTES => {
+                Err(Error::damaged(self.path, format!("{name} exceeds the limit of 1 GiB")))
+            }
+            bytes => Ok(bytes),
+        }
+    }
+
+    /// Up to `len` bytes from the start of a file, if it is there.
+    pub(crate) fn read_start(&self, name: &str, len: usize) -> Result<Option<Vec<u8>>> {
+        let path = self.path.join(name);
+        if_there(self.store.read(&path, len), "read", &path)
+    }
+
+    /// A summary of the folder's manifest, if it has one.
+    pub(crate) fn summary(&self) -> Result<Option<Summary>> {
+        let decode =
+            |bytes: Vec<u8>| Manifest::summarise(&bytes).map_err(|error| self.unreadable(error));
+        self.read(MANIFEST)?.map(decode).transpose()
+    }
+
+    /// The error for a manifest that cannot be decoded.
+    pub(crate) fn unreadable(&self, error: FormatError) -> Error {
+        match error {
+            FormatError::Invalid(why) => Error::damaged(self.path, format!("{MANIFEST}: {why}")),
+            FormatError::Unsupported(why) => Error::new(
+                ErrorKind::Unsupported,
+                format!("cannot open {}: {why}", self.path.display()),
+            ),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A run's generation files, which say who owns it and what it committed last.
+//!
+//! They are opened by name, which reaches the server even where a listing comes from a cache. A job
+//! creates the next generation's file, and removes the earlier ones before it commits. So a listed
+//! file that has gone proves the listing out of date, and one that is there names the newest step.
+
+use std::collections::BTreeSet;
+
+use shardkeep_store::Medium;
+
+use super::condition::Position;
+use super::folder::Folder;
+use super::names::{generation_name, generation_of};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+
+/// The first line and its end fill the 32 bytes that the first release reads. The second is padded
+/// too, so that the file is rewritten in place without changing its size.
+const WIDTHS: [usize; 2] = [31, 72];
+const LISTINGS: usize = 3;
+
+/// The content of one generation's file.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct GenerationFile {
+    pub(crate) generation: u64,
+    /// The step that its job resumed from, or 0.
+    pub(crate) start: Option<u64>,
+    pub(crate) history: History,
+}
+
+/// What a generation's file knows of the run's commits, from the least to the most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum History {
+    /// The first release wrote the file, or a crash tore it.
+    Unknown,
+    NeverCommitted,
+    Committed(Position),
+}
+
+impl GenerationFile {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let history = match self.history {
+            History::Unknown => String::new(),
+            History::NeverCommitted => "committed nothing".into(),
+            History::Committed((generation, sequence, step)) => {
+                format!("committed {generation} {sequence} {step}")
+            }
+        };
+        let (start, [first, second]) = (self.start.unwrap_or(0), WIDTHS);
+        format!("{start:0first$}\n{history:second$}\n").into()
+    }
+
+    fn decode(generation: u64, bytes: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(bytes);
+        let mut lines = text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
+        let start = lines.next().and_then(|line| line.parse().ok());
+        let words = Vec::from_iter(lines.next().unwrap_or_default().split_whitespace());
+        let numbers = Vec::from_iter(words.iter().filter_map(|word| word.parse().ok()));
+        let history = match (&words[..], &numbers[..], start) {
+            (["committed", "nothing"], ..) => History::NeverCommitted,
+            (["committed", ..], &[generation, sequence, step], _) => {
+                History::Committed((generation, sequence, step))
+            }
+            // Its job resumed from that step, whose place in the order is not known.
+            (_, _, Some(step @ 1..)) => History::Committed((0, 0, step)),
+            _ => History::Unknown,
+        };
+        Self { generation, start, history }
+    }
+}
+
+/// The last commit that any of `generation_files` knows. The latest may be empty, if its job was killed.
+pub(super) fn last_commit(generation_files: &[GenerationFile]) -> Option<Position> {
+    match generation_files.iter().rev().map(|it| it.history).find(|it| *it != History::Unknown)? {
+        History::Committed(order) => Some(order),
+        _ => None,
+    }
+}
+
+impl Folder<'_> {
+    /// The names in a run, and its generation files from the earliest to the latest. `expected` is a
+    /// generation to look for whether or not it is listed.
+    pub(super) fn generation_files(
+        &self,
+        expected: Option<u64>,
+    ) -> Result<(Vec<String>, Vec<GenerationFile>)> {
+        for _ in 0..LISTINGS {
+            let names = self.relist()?;
+            let listed = BTreeSet::from_iter(names.iter().filter_map(|name| generation_of(name)));
+            let generation_files =
+                self.generation_files_from(&listed.iter().copied().chain(expected).collect())?;
+            // A link into another run leads to nothing once that run has a new job.
+            let is_link = |&it: &u64| self.store.is_link(&self.path.join(generation_name(it)));
+            let found = generation_files.last().map(|it| it.generation);
+            if listed.iter().filter(|&&it| Some(it) > found).all(is_link) {
+                return Ok((names, generation_files));
+            }
+        }
+        let message = format!(
+            "this host's listing of {} is out of date: it has a generation file that is gone",
+            self.path.display()
+        );
+        Err(Error::new(ErrorKind::Storage, message)
+            .and("retry when the file system's cache of listings has expired"))
+    }
+
+    /// Those of the `known` generations that exist, and later ones that can be found by name.
+    fn generation_files_from(&self, known: &BTreeSet<u64>) -> Result<Vec<GenerationFile>> {
+        let read = |generation| -> Result<_> {
+            let bytes = self.read_start(&generation_name(generation), 256)?;
+            Ok(bytes.map(|bytes| GenerationFile::decode(generation, &bytes)))
+        };
+        let found = known.iter().filter_map(|&generation| read(generation).transpose());
+        let mut generation_files = found.collect::<Result<Vec<_>>>()?;
+        let Some(&highest) = known.last() else { return Ok(generation_files) };
+        // How many later generations to try by name, since a cached listing may lack their files.
+        let mut tries = match self.store.medium(self.path) {
+            Medium::Bucket => 0,
+            Medium::Network if generation_files.last().is_none_or(|it| it.generation < highest) => {
+                16
+            }
+            _ => 1,
+        };
+        for generation in (highest..=u64::MAX).skip(1) {
+            if tries == 0 {
+                break;
+            }
+            let file = read(generation)?;
+            tries = if file.is_some() { 1 } else { tries - 1 };
+            generation_files.extend(file);
+        }
+        Ok(generation_files)
+    }
+}

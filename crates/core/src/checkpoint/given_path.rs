@@ -1,0 +1,139 @@
+//! Paths that start with `~` or `~user`, which mean a home folder as in a shell.
+//!
+//! The first release took `~` for a folder's name. What it saved there is still found.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use shardkeep_store::{Store, is_url};
+
+use super::location::Location;
+use super::names::{BEST, MANIFEST, generation_of, save_id, step_of};
+use crate::call::Call;
+use crate::error::{Error, ErrorExt, Result};
+use crate::settings::Settings;
+
+/// What a path may mean. It is made on the caller's thread, because making it reads environment variables.
+pub enum GivenPath {
+    Plain(PathBuf),
+    Tilde { literal: PathBuf, in_home: Option<PathBuf> },
+}
+
+impl GivenPath {
+    pub fn new(path: &Path) -> Self {
+        let mut parts = path.iter();
+        let Some(user) = parts.next().and_then(|first| first.as_bytes().strip_prefix(b"~")) else {
+            return Self::Plain(path.to_owned());
+        };
+        let literal = Path::new(".").join(path);
+        let home = match user {
+            [] => std::env::home_dir(),
+            // As in a shell, a name that is no user's is left alone.
+            user => Some(home_of(user).unwrap_or_else(|| literal.iter().take(2).collect())),
+        };
+        let home = home.filter(|home| !home.as_os_str().is_empty());
+        Self::Tilde { literal, in_home: home.map(|home| home.iter().chain(parts).collect()) }
+    }
+
+    /// The same from the root, for use after the program may have changed its working folder.
+    pub(crate) fn absolute(self) -> Self {
+        let absolute = |path: PathBuf| match is_url(&path) {
+            true => path,
+            false => std::path::absolute(&path).unwrap_or(path),
+        };
+        match self {
+            Self::Plain(path) => Self::Plain(absolute(path)),
+            Self::Tilde { literal, in_home } => {
+                Self::Tilde { literal: absolute(literal), in_home: in_home.map(absolute) }
+            }
+        }
+    }
+
+    /// Needs no other rank.
+    pub fn locate_alone(&self, settings: &Settings) -> Result<Location> {
+        Location::new(settings, self.path(self.is_literal(settings)?)?)
+    }
+
+    /// Collective. Rank 0 chooses for all, since the others' view of the folders may lag.
+    pub fn locate(&self, call: &mut Call<'_>) -> Result<Location> {
+        let settings = call.settings;
+        if let Self::Plain(path) = self {
+            return Location::new(settings, path);
+        }
+        let (is_literal, on_rank_zero): (bool, OsString) = call.ranks.on_rank_zero(|| {
+            let is_literal = self.is_literal(settings)?;
+            Ok((is_literal, self.path(is_literal)?.into()))
+        })?;
+        let path =
+            if settings.shared_folder { self.path(is_literal) } else { Ok(on_rank_zero.as_ref()) };
+        call.ranks.vote(path.and_then(|path| Location::new(settings, path)))
+    }
+
+    fn is_literal(&self, settings: &Settings) -> Result<bool> {
+        let Self::Tilde { literal, in_home } = self else { return Ok(true) };
+        let store = Location::new(settings, literal)?.store;
+        let is_literal = is_in_use(&*store, literal)?;
+        match in_home.as_ref().filter(|other| is_literal && !is_same(literal, other)) {
+            Some(other) if is_in_use(&*store, other)? => Err(ambiguous(literal, other)),
+            _ => Ok(is_literal),
+        }
+    }
+
+    fn path(&self, is_literal: bool) -> Result<&Path> {
+        let homeless = "the path starts with `~`, but there is no home folder; set HOME, or give the full path";
+        match self {
+            Self::Plain(path) => Ok(path),
+            Self::Tilde { literal, .. } if is_literal => Ok(literal),
+            Self::Tilde { in_home, .. } => {
+                in_home.as_deref().ok_or_else(|| Error::invalid(homeless))
+            }
+        }
+    }
+}
+
+fn ambiguous(literal: &Path, in_home: &Path) -> Error {
+    let [literal, in_home] = [literal, in_home].map(|path| run_of(path).display());
+    Error::invalid(format!("`~` is ambiguous here, because both {in_home} and {literal} exist"))
+        .and("the second is in a folder named `~`, which an earlier release took literally")
+        .and("give one of those paths, or move the other away")
+}
+
+/// Whether two paths lead to one folder, as when `~` is a link to the home folder.
+fn is_same(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| run_of(path).canonicalize().ok());
+    a.is_some() && a == b
+}
+
+/// A step belongs with the other steps of its run, whether or not it exists yet.
+fn run_of(path: &Path) -> &Path {
+    let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
+    match path.parent().filter(|_| [MANIFEST, BEST].contains(&name) || step_of(name).is_some()) {
+        Some(parent) => run_of(parent),
+        None => path,
+    }
+}
+
+/// Whether it is a file, or a folder with a checkpoint or a run. A program that writes its own files
+/// to the same path makes the folder named `~` by itself, so those do not count.
+fn is_in_use(store: &dyn Store, path: &Path) -> Result<bool> {
+    let is_ours = |name: &String| {
+        name == MANIFEST || generation_of(name).is_some() || save_id(name).is_some()
+    };
+    let holds_one = |path: &Path| match store.list(path) {
+        Ok(names) => {
+            let steps = names.iter().filter(|name| step_of(name).is_some());
+            let mut in_steps = steps.flat_map(|name| store.list(&path.join(name))).flatten();
+            Ok(names.iter().any(is_ours) || in_steps.any(|name| is_ours(&name)))
+        }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(store.open(path).is_ok()),
+        Err(error) => Err(Error::io("list", path, error)),
+    };
+    Ok(holds_one(path)? || holds_one(run_of(path))?)
+}
+
+fn home_of(user: &[u8]) -> Option<PathBuf> {
+    Some(nix::unistd::User::from_name(str::from_utf8(user).ok()?).ok()??.dir)
+}

@@ -1,0 +1,34 @@
+//! A path together with the store that has it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use shardkeep_store::Store;
+
+use super::folder::Folder;
+use crate::error::{Error, ErrorExt, Result};
+use crate::settings::Settings;
+
+/// The store is chosen once, and serves all that lies below the path.
+#[derive(Clone)]
+pub struct Location {
+    pub store: Arc<dyn Store>,
+    pub path: PathBuf,
+}
+
+impl Location {
+    /// Takes `path` literally.
+    pub fn new(settings: &Settings, path: &Path) -> Result<Self> {
+        let store = settings.stores.of(path).map_err(|error| Error::io("open", path, error))?;
+        Ok(Self { store, path: path.to_owned() })
+    }
+
+    /// Another path of the same store.
+    pub fn at(&self, path: impl Into<PathBuf>) -> Self {
+        Self { store: self.store.clone(), path: path.into() }
+    }
+
+    pub(crate) fn folder(&self) -> Folder<'_> {
+        Folder { store: &*self.store, path: &self.path }
+    }
+}

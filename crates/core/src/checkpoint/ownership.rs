@@ -1,0 +1,172 @@
+//! Which job owns a run folder, and where a commit stands in the run's order.
+//!
+//! A job creates its generation's file and then drops the claims that it finds. A writer creates its
+//! claim and then looks for a higher generation. So one of the two always sees the other.
+
+use std::collections::BTreeSet;
+
+use shardkeep_format::{Commit, Manifest};
+use shardkeep_store::{if_there, in_parallel};
+
+use super::condition::{Condition, Position, StepFolder};
+use super::folder::Folder;
+use super::generation_file::{GenerationFile, History, last_commit};
+use super::names::{MANIFEST, Marker, generation_name, step_of};
+use super::scan::ScannedRun;
+use super::visibility::VisibilityWait;
+use crate::error::{Error, ErrorExt, ErrorKind, Result, ensure};
+
+/// How a commit gets its place among a run's.
+#[derive(Debug, Clone, Copy)]
+pub enum CommitOrder {
+    /// After all others, if the folder is a step of a run.
+    Latest,
+    /// That of the checkpoint which this one is a copy of.
+    Kept(Commit),
+    /// As given by the job that owns the run. The commit fails if another job has taken over.
+    Owner(Commit),
+}
+
+impl CommitOrder {
+    /// Fails if the writer into `folder` has lost its run.
+    pub(super) fn check(&self, folder: Folder<'_>) -> Result<()> {
+        match self {
+            Self::Owner(commit) => {
+                ensure!(
+                    !folder.store.is_link(folder.path),
+                    "{} is a link, perhaps into another run, so it will not be replaced",
+                    folder.path.display()
+                );
+                check_owner(folder.parent(), commit.run_generation)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Replaces a storage error if another job has taken over the run, and so removed the files.
+    pub(super) fn explain(&self, folder: Folder<'_>, error: Error) -> Error {
+        let checked = (error.kind() == ErrorKind::Storage).then(|| self.check(folder));
+        checked
+            .and_then(Result::err)
+            .filter(|it| it.kind() == ErrorKind::Superseded)
+            .unwrap_or(error)
+    }
+
+    /// The commit for `folder`, without its id.
+    pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
+        match *self {
+            Self::Kept(commit) if commit.sequence > 0 => Ok(commit),
+            Self::Owner(commit) => {
+                // A successor drops only the claims that its listings show.
+                self.check(folder)?;
+                // Plain saves into the run count on from the owner's, so the owner counts on from them.
+                let (generation, last) = latest_in(folder.parent())?;
+                let next =
+                    if generation == commit.run_generation { last.saturating_add(1) } else { 0 };
+                Ok(Commit { time_ms, sequence: commit.sequence.max(next), ..commit })
+            }
+            _ if folder.is_step() => {
+                let (run_generation, last) = latest_in(folder.parent())?;
+                let sequence = last.saturating_add(1);
+                Ok(Commit { time_ms, run_generation, sequence, ..Commit::default() })
+            }
+            _ => Ok(Commit { time_ms, ..Commit::default() }),
+        }
+    }
+}
+
+/// The highest generation and sequence in a run. It reads only the start of each manifest, since a
+/// run may have thousands; a damaged number can only put the next commit further ahead.
+fn latest_in(run: Folder<'_>) -> Result<(u64, u64)> {
+    let (names, generation_files) = run.generation_files(None)?;
+    let recorded =
+        last_commit(&generation_files).map(|(generation, sequence, _)| (generation, sequence));
+    let steps = names.into_iter().filter(|name| step_of(name).is_some());
+    let places = in_parallel(steps.collect(), |name| {
+        let start = run.at(&run.path.join(name)).read_start(MANIFEST, 256)?;
+        let commit = start.and_then(|start| Manifest::peek_commit(&start)).unwrap_or_default();
+        Ok((commit.run_generation, commit.sequence))
+    });
+    places.map(|all| all.into_iter().chain(recorded).max().unwrap_or_default())
+}
+
+pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {
+    // If the latest is a lower one, the run was emptied and another job has started it over.
+    match run
+        .generation_files(Some(generation))?
+        .1
+        .last()
+        .is_none_or(|it| it.generation == generation)
+    {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::Superseded,
+            format!("another job has taken over {}, so this one should end", run.path.display()),
+        )),
+    }
+}
+
+/// Writes a durable commit into the generation file of its job, which resumed from `start`.
+pub(crate) fn record_commit(run: Folder<'_>, start: u64, order: Position) -> Result<()> {
+    let (generation, history) = (order.0, History::Committed(order));
+    let bytes = GenerationFile { generation, start: Some(start), history }.encode();
+    let name = generation_name(generation);
+    let path = run.path.join(&name);
+    let rewritten = if_there(run.store.rewrite(&path, &bytes));
+    if rewritten.map_err(|error| Error::io("write", &path, error))?.is_none() {
+        // Unless a successor has removed the file, somebody has emptied the run.
+        check_owner(run, generation)?;
+        run.create(&name, &bytes)?;
+        run.sync()?;
+    }
+    Ok(())
+}
+
+/// Takes the generation after those in `scanned`, for a job that resumed from `start`. No save of an
+/// earlier one can commit after this. `None` if another job took it first.
+pub(crate) fn take_over(
+    run: Folder<'_>,
+    scanned: &ScannedRun,
+    start: Option<u64>,
+    visibility: VisibilityWait,
+) -> Result<Option<u64>> {
+    run.make()?;
+    let recorded = scanned.generation_files.iter().map(|it| it.generation);
+    let latest = recorded.chain(scanned.entries.iter().map(StepFolder::generation)).max();
+    let generation = (latest.unwrap_or(0).checked_add(1))
+        .ok_or_else(|| Error::damaged(run.path, "it has no generation left"))?;
+    let file = GenerationFile { generation, start, history: history_of(run, scanned, start)? };
+    if !visibility.create(run, &generation_name(generation), &file.encode())? {
+        return Ok(None);
+    }
+    run.sync()?;
+    let ScannedRun { entries, generation_files } = run.scan()?;
+    check_owner(run, generation)?;
+    for entry in entries.iter().filter(|entry| !entry.is_link) {
+        let folder = run.at(&entry.path);
+        let relisted = matches!(entry.condition, Condition::Vacant).then(|| folder.relist());
+        let names = relisted.transpose()?.unwrap_or_else(|| entry.names.clone());
+        let claims = Vec::from_iter(names.iter().filter_map(|name| Marker::Pending.id(name)));
+        if !claims.is_empty() {
+            // Checked after the listing, so that none of the listed claims is a newer job's.
+            check_owner(run, generation)?;
+        }
+        claims.into_iter().try_for_each(|id| folder.fence_off(id))?;
+    }
+    let earlier = scanned.generation_files.iter().chain(&generation_files).map(|it| it.generation);
+    let earlier = BTreeSet::from_iter(earlier.filter(|&other| other < generation));
+    run.remove_all(earlier.into_iter().map(generation_name))?;
+    Ok(Some(generation))
+}
+
+/// What a new generation's file carries on from the earlier ones.
+fn history_of(run: Folder<'_>, scanned: &ScannedRun, start: Option<u64>) -> Result<History> {
+    let newest = scanned.entries.iter().max_by_key(|entry| entry.order());
+    // Its job may have died just before it synced the commit.
+    if let Some(newest) = newest.filter(|entry| entry.order().is_some() && !entry.is_link) {
+        run.at(&newest.path).sync_if_there()?;
+    }
+    let last =
+        scanned.newest().or(last_commit(&scanned.generation_files)).or(start.map(|it| (0, 0, it)));
+    Ok(last.map_or(History::NeverCommitted, History::Committed))
+}

@@ -1,0 +1,142 @@
+//! Reductions over all ranks, in which an error on one rank becomes the same error on all.
+
+use std::time::Duration;
+
+use parking_lot::MutexGuard;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use shardkeep_comm::{Channel, CommError, Link};
+
+use crate::encoding::{decode, encode, joined};
+use crate::error::{Error, ErrorExt, Result};
+use crate::workers::Peers;
+
+/// Answers other ranks during a wait, and returns whether there was anything to do.
+pub(crate) type Service<'a> = dyn FnMut(&mut Link) -> Result<bool, CommError> + 'a;
+
+/// A rank's exclusive use of a channel, for one call.
+pub struct Collective<'a> {
+    pub(crate) link: MutexGuard<'a, Link>,
+    pub(crate) timeout: Duration,
+    /// Runs during every wait of the call. Only this thread may use the link.
+    pub(crate) service: Option<Box<Service<'static>>>,
+    /// What the call has changed so far. It is added to the error if the ranks lose each other.
+    pub(crate) failure_hint: Option<&'static str>,
+}
+
+/// The error of the lowest rank that has one, and how many ranks have that same error.
+#[derive(Serialize, Deserialize)]
+struct Failure {
+    rank: usize,
+    error: Error,
+    count: usize,
+}
+
+/// What ranks can send each other.
+pub trait Sendable: Serialize + DeserializeOwned {}
+
+impl<T: Serialize + DeserializeOwned> Sendable for T {}
+
+impl<'a> Collective<'a> {
+    /// Locks the channel, without waiting for the other ranks.
+    pub(crate) fn new(channel: &'a Channel, timeout: Duration) -> Result<Self> {
+        // A rank with a bad timeout must still live long enough to tell the others.
+        let timeout = if timeout.is_zero() { Duration::from_secs(600) } else { timeout };
+        Ok(Self { link: channel.lock(timeout)?, timeout, service: None, failure_hint: None })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.link.rank()
+    }
+
+    pub fn size(&self) -> usize {
+        self.link.size()
+    }
+
+    /// Makes an error on any rank the same error on all.
+    pub fn vote<T>(&mut self, mine: Result<T>) -> Result<T> {
+        self.reduce(mine.as_ref().map(drop).map_err(Error::clone), |(), ()| (), |all| all)?;
+        mine
+    }
+
+    /// Runs `work` on rank 0 once all ranks are here, and gives all of them its result.
+    pub fn on_rank_zero<U: Sendable>(&mut self, work: impl FnOnce() -> Result<U>) -> Result<U> {
+        self.reduce(Ok(()), |(), ()| (), |all| all.and_then(|()| work()))
+    }
+
+    /// Joins all ranks' lists, in an order that depends only on the number of ranks.
+    pub fn collect<T: Sendable>(&mut self, mine: Result<Vec<T>>) -> Result<Vec<T>> {
+        self.reduce(mine, joined, |all| all)
+    }
+
+    /// Combines all ranks' parts, and gives all of them what `finish` makes of that on rank 0.
+    pub fn reduce<T: Sendable, U: Sendable>(
+        &mut self,
+        mine: Result<T>,
+        combine: impl Fn(T, T) -> T,
+        finish: impl FnOnce(Result<T>) -> Result<U>,
+    ) -> Result<U> {
+        self.reduce_serving(mine, combine, finish, &mut |_| Ok(false))
+    }
+
+    /// As `reduce`, and runs `extra` while it waits.
+    pub(crate) fn reduce_serving<T: Sendable, U: Sendable>(
+        &mut self,
+        mine: Result<T>,
+        combine: impl Fn(T, T) -> T,
+        finish: impl FnOnce(Result<T>) -> Result<U>,
+        extra: &mut Service<'_>,
+    ) -> Result<U> {
+        let (rank, size) = (self.rank(), self.size());
+        let failure = |error| Failure { rank, error, count: 1 };
+        let merge = |parts: Vec<Vec<u8>>| {
+            let parts =
+                parts.iter().map(|part| decode(part).unwrap_or_else(|error| Err(failure(error))));
+            let merged = parts.fold(mine.map_err(failure), |left, right| match (left, right) {
+                (Ok(left), Ok(right)) => Ok(combine(left, right)),
+                (Err(left), Err(right)) => Err(left.merge(right)),
+                (Err(failure), _) | (_, Err(failure)) => Err(failure),
+            });
+            match rank {
+                0 => encode(&finish(merged.map_err(|failure| failure.into_error(size)))),
+                _ => encode(&merged),
+            }
+        };
+        let mut serve = |link: &mut Link| self.service.as_mut().map_or(Ok(false), |it| it(link));
+        // The workers' last requests must be sent before the round can end.
+        serve(&mut self.link).ok();
+        let result = self.link.reduce(merge, &mut |link| Ok(serve(link)? | extra(link)?));
+        decode(&result.map_err(|it| self.failure_hint.into_iter().fold(it.into(), Error::and))?)?
+    }
+}
+
+impl Peers for Collective<'_> {
+    fn poll_interval(&self) -> Duration {
+        if self.service.is_some() { Duration::ZERO } else { self.timeout / 16 }
+    }
+
+    fn poll(&mut self) -> Result<bool> {
+        match &mut self.service {
+            Some(service) => Ok(service(&mut self.link)?),
+            None => Ok(self.link.poll().map(|_| true)?),
+        }
+    }
+
+    fn heartbeat(&mut self) {
+        self.link.heartbeat();
+    }
+}
+
+impl Failure {
+    fn merge(self, other: Self) -> Self {
+        let (low, high) = if self.rank < other.rank { (self, other) } else { (other, self) };
+        Self { count: low.count + if low.error == high.error { high.count } else { 0 }, ..low }
+    }
+
+    fn into_error(self, size: usize) -> Error {
+        match self.count == size {
+            true => self.error,
+            false => self.error.about(format!("rank {}", self.rank)),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! What a rank keeps between calls: its channels, its background save, and NCCL.
+
+use std::sync::Arc;
+
+use shardkeep_comm::Channel;
+
+use crate::background::Background;
+use crate::transfer::SharedNccl;
+#[cfg(feature = "cuda")]
+use crate::{call::Call, error::Result, settings::NcclUse, settings::Settings};
+
+/// Calls on its clones must come in one order, the same on all ranks.
+#[derive(Clone)]
+pub struct Communicator {
+    /// It comes first, so that dropping it waits for the save before the channel closes.
+    pub(crate) background: Arc<Background>,
+    pub channel: Arc<Channel>,
+    pub(crate) nccl: Arc<SharedNccl>,
+}
+
+impl Communicator {
+    pub fn new(channel: Channel) -> Self {
+        let background = Arc::new(Background::new(channel.fork("background")));
+        Self { background, channel: Arc::new(channel), nccl: Arc::default() }
+    }
+
+    pub fn solo() -> Self {
+        Self::new(Channel::threads(1).remove(0))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.channel.rank()
+    }
+
+    pub fn size(&self) -> usize {
+        self.channel.size()
+    }
+
+    /// Starts NCCL with this rank on that GPU, or fails. Collective.
+    #[cfg(feature = "cuda")]
+    pub fn start_nccl(&self, settings: &Settings, gpu: usize) -> Result<()> {
+        let call = &mut Call::open(&self.channel, settings, "a start of NCCL")?;
+        let gpu = call.ranks.vote(shardkeep_cuda::Gpu::open(gpu).map_err(Into::into))?;
+        self.nccl.start(&mut call.ranks, &mut call.recorder, NcclUse::Required, Some(gpu))
+    }
+}

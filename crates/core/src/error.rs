@@ -1,0 +1,190 @@
+//! The one error type.
+
+use std::fmt::{self, Display};
+use std::hash::Hash;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use shardkeep_comm::CommError;
+use shardkeep_cuda::CudaError;
+use shardkeep_format::FormatError;
+use shardkeep_layout::LayoutError;
+use shardkeep_replay::ReplayError;
+
+/// The result of every call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and where. All ranks of a collective call get the same one.
+///
+/// Its serde form is for ranks of one release, and may change.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    cause: IoKind,
+}
+
+/// An `io::ErrorKind` that can be sent to another rank, as its position in `IO_KINDS`.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct IoKind(Option<usize>);
+
+const IO_KINDS: [io::ErrorKind; 12] = [
+    io::ErrorKind::StorageFull,
+    io::ErrorKind::QuotaExceeded,
+    io::ErrorKind::PermissionDenied,
+    io::ErrorKind::ReadOnlyFilesystem,
+    io::ErrorKind::OutOfMemory,
+    io::ErrorKind::TimedOut,
+    io::ErrorKind::StaleNetworkFileHandle,
+    io::ErrorKind::InvalidInput,
+    io::ErrorKind::Unsupported,
+    io::ErrorKind::NotFound,
+    io::ErrorKind::NotADirectory,
+    io::ErrorKind::UnexpectedEof,
+];
+/// Users are told the first this many. The others only steer the handling of files.
+const PUBLIC_IO_KINDS: usize = 9;
+
+impl IoKind {
+    pub(crate) fn of(error: &io::Error) -> Self {
+        Self(IO_KINDS.iter().position(|&kind| kind == error.kind()))
+    }
+
+    pub(crate) fn get(self) -> io::ErrorKind {
+        self.0.and_then(|at| IO_KINDS.get(at).copied()).unwrap_or(io::ErrorKind::Other)
+    }
+}
+
+/// Errors, by what the caller can do about them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call is wrong: a bad layout, a buffer of the wrong length, or ranks that disagree.
+    Invalid,
+    /// The state does not fit what it is to be filled from. Nothing was written to it.
+    Mismatch,
+    /// The checkpoint is damaged. Use another.
+    Corrupt,
+    /// There is no checkpoint at the path, or no such name in a tree.
+    NotFound,
+    /// The system refused: a full disk, say, or a missing permission. Fix the cause, which
+    /// [`io_kind`](Error::io_kind) names, and then retry.
+    Storage,
+    /// A rank left or stayed silent past the timeout. The communicator is unusable.
+    Communication,
+    /// Another job has taken over the folder.
+    Superseded,
+    /// A later release wrote the checkpoint.
+    Unsupported,
+    /// A GPU, its driver or NCCL is missing, has failed, or did not finish in time.
+    Device,
+}
+
+impl Error {
+    /// The kind of error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// For a [`Storage`](ErrorKind::Storage) error, the system's reason, such as `StorageFull`, or else `Other`.
+    ///
+    /// `InvalidInput` is a wrong bucket, region or setting, and `Unsupported` a scheme or a server.
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        let cause = IoKind(self.cause.0.filter(|&at| at < PUBLIC_IO_KINDS));
+        (self.kind == ErrorKind::Storage).then_some(cause.get())
+    }
+}
+
+/// Makes errors and adds to them. It is a trait so that the stable crate can export `Error` without it.
+pub trait ErrorExt: Into<Error> {
+    #[expect(clippy::new_ret_no_self, reason = "only `Error` implements the trait")]
+    fn new(kind: ErrorKind, message: impl Display) -> Error {
+        Error { kind, message: message.to_string(), cause: IoKind(None) }
+    }
+
+    fn invalid(message: impl Display) -> Error {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    fn damaged(checkpoint: &Path, what: impl Display) -> Error {
+        Self::new(ErrorKind::Corrupt, format!("{} is damaged: {what}", checkpoint.display()))
+    }
+
+    fn system(action: impl Display, error: io::Error) -> Error {
+        let message = format!("cannot {action}: {error}");
+        Error { cause: IoKind::of(&error), ..Self::new(ErrorKind::Storage, message) }
+    }
+
+    fn io(action: &str, path: &Path, error: io::Error) -> Error {
+        Self::system(format!("{action} {}", shown(path)), error)
+    }
+
+    fn out_of_memory(error: io::Error) -> Error {
+        Self::system("allocate a buffer", error)
+    }
+
+    /// Says what the error is about.
+    #[must_use]
+    fn about(self, subject: impl Display) -> Error {
+        let error = self.into();
+        Error { message: format!("{subject}: {}", error.message), ..error }
+    }
+
+    /// Adds an indented line.
+    #[must_use]
+    fn and(self, line: impl Display) -> Error {
+        let error = self.into();
+        Error { message: format!("{}\n  {line}", error.message), ..error }
+    }
+}
+
+impl ErrorExt for Error {}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Readable, because `unwrap` and a failing `main` print this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+macro_rules! kinds_of {
+    ($($source:ty => $kind:ident),+) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::new(ErrorKind::$kind, error)
+            }
+        }
+    )+};
+}
+
+kinds_of!(LayoutError => Invalid, ReplayError => Invalid, FormatError => Invalid);
+kinds_of!(CommError => Communication, CudaError => Device);
+
+/// The path, without the keys that some tools take in a URL, as in `s3://KEY:SECRET@bucket`.
+pub(crate) fn shown(path: &Path) -> String {
+    let text = path.display().to_string();
+    let hidden = text.split_once(":/").and_then(|(scheme, rest)| {
+        let (keys, place) = rest.trim_start_matches('/').rsplit_once('@')?;
+        keys.split('/').next()?.contains(':').then(|| format!("{scheme}://(hidden)@{place}"))
+    });
+    hidden.unwrap_or(text)
+}
+
+/// Returns an `Invalid` error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(<$crate::error::Error as $crate::error::ErrorExt>::invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

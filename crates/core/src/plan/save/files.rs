@@ -1,0 +1,132 @@
+//! From a catalog to chunks: which rank writes each, and into which file.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
+
+use shardkeep_format::{Array, Catalog};
+use shardkeep_layout::{Distribution, Grid, Region, Spread};
+
+/// A rank starts another file after this much, which keeps each index small.
+const FILE_BYTES: usize = 8 << 30;
+/// Each chunk also counts as this much towards a file, to bound their number.
+const CHUNK_WEIGHT: usize = 16 << 10;
+
+/// Equal for arrays whose boxes have the same sets of holders.
+pub(crate) fn holders_of(array: &Array) -> impl Hash + Eq {
+    match &*array.distribution {
+        Distribution::Rule(rule) => {
+            let pins = Vec::from_iter(rule.cuts.iter().filter(|cut| cut.placement.dim().is_none()));
+            Ok((&rule.mesh, rule.replica_axes(), pins))
+        }
+        Distribution::Table(parts) => Err(parts.first().map(|part| &part.holders)),
+    }
+}
+
+/// Shares the tiles of replicated arrays evenly among their holders.
+pub fn spread_replicas(catalog: &mut Catalog) {
+    let mut groups = HashMap::<_, Vec<usize>>::new();
+    for (position, array) in catalog.arrays.iter().enumerate() {
+        groups.entry(holders_of(array)).or_default().push(position);
+    }
+    for group in groups.into_values().collect::<Vec<_>>() {
+        let sizes: Vec<_> = group.iter().map(|&array| catalog.arrays[array].byte_len()).collect();
+        for (array, spread) in group.into_iter().zip(Spread::share(&sizes)) {
+            catalog.arrays[array].spread = spread;
+        }
+    }
+}
+
+/// Consecutive tiles of one box.
+#[derive(Clone)]
+struct TileRange {
+    array: usize,
+    grid: Grid,
+    tiles: Range<usize>,
+    /// The mean size of the box's tiles.
+    tile_bytes: usize,
+}
+
+impl TileRange {
+    fn weight(&self) -> usize {
+        self.tiles.len().saturating_mul(self.tile_bytes + CHUNK_WEIGHT)
+    }
+}
+
+/// The tiles that `rank` stores.
+fn ranges_of(catalog: &Catalog, rank: usize) -> Vec<TileRange> {
+    let mut ranges = Vec::new();
+    for (position, array) in catalog.arrays.iter().enumerate() {
+        for held in array.distribution.held(&array.shape, rank) {
+            let grid = Grid::new(&held.region, &array.tile);
+            let tiles = array.spread.tiles_of(held.copy, grid.count(), held.copies);
+            let tile_bytes = (held.region.len() * array.dtype.size()).div_ceil(grid.count());
+            let range = TileRange { array: position, grid, tiles, tile_bytes };
+            ranges.extend((!range.tiles.is_empty()).then_some(range));
+        }
+    }
+    ranges
+}
+
+/// One data file to write. It has at least one tile.
+pub struct FilePlan {
+    /// Whose chunks it holds.
+    pub rank: usize,
+    /// Its number among the rank's files.
+    pub part: usize,
+    ranges: Vec<TileRange>,
+}
+
+impl FilePlan {
+    /// Each tile, with its array.
+    pub fn into_tiles(self) -> impl Iterator<Item = (usize, Region)> {
+        self.ranges
+            .into_iter()
+            .flat_map(|range| range.tiles.map(move |index| (range.array, range.grid.tile(index))))
+    }
+
+    /// About its size, uncompressed.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.ranges.iter().map(|range| range.tiles.len() as u64 * range.tile_bytes as u64).sum()
+    }
+}
+
+/// The files that `process` of `processes` writes. With as many processes as the catalog has ranks,
+/// each writes its own. With more, several processes share a rank by writing a file each.
+pub fn files_of(
+    catalog: &Catalog,
+    process: usize,
+    processes: usize,
+) -> impl Iterator<Item = FilePlan> {
+    let world = catalog.world_size;
+    (process % world..world).step_by(processes).flat_map(move |rank| {
+        let sharers = processes.saturating_sub(rank).div_ceil(world).max(1);
+        let files = split(ranges_of(catalog, rank), sharers).into_iter().enumerate();
+        files.skip(process / world).step_by(sharers).map(move |(part, ranges)| FilePlan {
+            rank,
+            part,
+            ranges,
+        })
+    })
+}
+
+/// Cuts ranges into files of equal weight, of a number that `sharers` divides if there are enough.
+fn split(ranges: Vec<TileRange>, sharers: usize) -> Vec<Vec<TileRange>> {
+    let weight = ranges.iter().map(TileRange::weight).fold(1, usize::saturating_add);
+    let target = weight.div_ceil(weight.div_ceil(FILE_BYTES).next_multiple_of(sharers));
+    let (mut files, mut room) = (Vec::<Vec<TileRange>>::new(), 0);
+    for mut range in ranges {
+        while !range.tiles.is_empty() {
+            if room == 0 {
+                files.push(Vec::new());
+                room = target;
+            }
+            let count = room.div_ceil(range.tile_bytes + CHUNK_WEIGHT).min(range.tiles.len());
+            let taken =
+                TileRange { tiles: range.tiles.start..range.tiles.start + count, ..range.clone() };
+            (range.tiles.start, room) = (taken.tiles.end, room.saturating_sub(taken.weight()));
+            files.last_mut().expect("a file was just started").push(taken);
+        }
+    }
+    files
+}

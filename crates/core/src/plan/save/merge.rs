@@ -1,0 +1,256 @@
+//! Merging the ranks' schemas, leaf by leaf. Every rank does this alike, so errors are shared.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use shardkeep_format::{DType, Key, KeyPath, Reason};
+use shardkeep_layout::{Dims, Distribution, Mesh, Region, Rule, describe_ranks};
+
+use super::schemas::DistinctSchema;
+use crate::error::{Error, ErrorExt, Result, ensure};
+use crate::plan::schema::{Form, Hints, LeafSchema, Place};
+
+/// A leaf over all ranks.
+pub(crate) struct MergedLeaf {
+    pub(super) path: KeyPath,
+    /// The ranks that have it in their state, ascending.
+    pub(crate) ranks: Arc<[usize]>,
+    pub(crate) form: MergedForm,
+    /// As the lowest rank has them.
+    pub(super) hints: Hints,
+    /// The position of an earlier leaf that is the same tensor on every rank.
+    pub(super) tie: Option<usize>,
+}
+
+#[derive(PartialEq)]
+pub(crate) enum MergedForm {
+    Value {
+        is_per_rank: bool,
+    },
+    /// Per-rank tensors.
+    Copies {
+        /// The ranks that have each type and shape.
+        by_form: BTreeMap<(DType, Dims), Vec<usize>>,
+        /// They were not declared per-rank, but their types or shapes differ.
+        has_diverged: bool,
+    },
+    /// `is_declared` if the ranks said that their copies are replicas.
+    Tensor {
+        dtype: DType,
+        shape: Dims,
+        distribution: Arc<Distribution>,
+        is_declared: bool,
+    },
+}
+
+impl MergedLeaf {
+    /// Why each rank's copy is kept, if the copies turn out to differ.
+    pub(super) fn reason_to_keep(&self) -> Reason {
+        // A copy cannot stand in for one of another shape.
+        let can_stand_in = self.hints.is_buffer && !matches!(self.form, MergedForm::Copies { .. });
+        if can_stand_in { Reason::Buffer } else { Reason::Diverged }
+    }
+}
+
+/// What some ranks say about a leaf.
+type Declaration<'a> = (&'a [usize], &'a Form, &'a Hints);
+
+/// One axis over `ranks` of a job of `world_size`, which ascend.
+pub(super) fn line_over(ranks: &[usize], world_size: usize) -> Mesh {
+    let line = Mesh::line(ranks.len());
+    if ranks.len() == world_size { line } else { line.with_ranks(ranks.iter().copied()) }
+}
+
+/// The leaves, in the order in which the lowest ranks name them.
+pub(super) fn merge_leaves(
+    schemas: &[DistinctSchema],
+    world_size: usize,
+) -> Result<Vec<MergedLeaf>> {
+    let parents = parents(schemas);
+    let (mut positions, mut declarations) =
+        (HashMap::new(), Vec::<(&KeyPath, Vec<Declaration<'_>>)>::new());
+    for DistinctSchema { ranks, schema, .. } in schemas {
+        for LeafSchema { path, form, hints } in &schema.leaves {
+            match parents.get(path.keys()) {
+                Some(_) if hints.is_empty => continue,
+                Some((others, below)) => {
+                    return Err(Error::invalid(format!(
+                        "{path}: the ranks disagree: it is {} on {}, but holds {below} on {}; \
+                     give it one form, such as an empty container in place of none",
+                        describe(form),
+                        describe_ranks(ranks),
+                        describe_ranks(others)
+                    )));
+                }
+                None => {}
+            }
+            let position = *positions.entry(path).or_insert_with(|| {
+                declarations.push((path, Vec::new()));
+                declarations.len() - 1
+            });
+            declarations[position].1.push((ranks, form, hints));
+        }
+    }
+    let (mut rank_lists, mut distributions) = (HashMap::new(), HashSet::<Arc<Distribution>>::new());
+    let mut leaves = Vec::<MergedLeaf>::with_capacity(declarations.len());
+    for (path, declarations) in declarations {
+        let schemas: Vec<_> = declarations.iter().map(|it| it.0[0]).collect();
+        let ranks: &mut Arc<[usize]> = rank_lists.entry(schemas).or_insert_with(|| {
+            let mut ranks: Vec<_> = declarations.iter().flat_map(|it| it.0).copied().collect();
+            ranks.sort_unstable();
+            ranks.into()
+        });
+        let mut form =
+            merge_leaf(&declarations, ranks, world_size).map_err(|error| error.about(path))?;
+        if let MergedForm::Tensor { distribution, .. } = &mut form {
+            match distributions.get(distribution) {
+                Some(known) => *distribution = known.clone(),
+                None => drop(distributions.insert(distribution.clone())),
+            }
+        }
+        let hints = declarations[0].2;
+        ensure!(
+            hints.copy.is_none() || ranks.len() == 1,
+            "{path} is a copy from another job's rank, so only one rank's state may have it; \
+             save it from one rank alone, in Python with `group=\"solo\"`"
+        );
+        let is_same = |at: &usize| {
+            declarations.iter().all(|it| it.2.tie == hints.tie)
+                && leaves.get(*at).is_some_and(|first| first.ranks == *ranks && first.form == form)
+        };
+        let tie =
+            hints.tie.as_ref().and_then(|first| positions.get(first).copied()).filter(is_same);
+        let (path, ranks, hints) = (path.clone(), ranks.clone(), hints.clone());
+        leaves.push(MergedLeaf { path, ranks, form, hints, tie });
+    }
+    Ok(leaves)
+}
+
+/// Each path that has leaves below it, with one of them and its ranks. A lone schema needs no such check.
+fn parents(schemas: &[DistinctSchema]) -> HashMap<&[Key], (&[usize], &KeyPath)> {
+    let mut parents = HashMap::new();
+    for DistinctSchema { ranks, schema, .. } in schemas.iter().filter(|_| schemas.len() > 1) {
+        for LeafSchema { path, .. } in &schema.leaves {
+            for len in (1..path.keys().len()).rev() {
+                if parents.insert(&path.keys()[..len], (&ranks[..], path)).is_some() {
+                    break;
+                }
+            }
+        }
+    }
+    parents
+}
+
+fn merge_leaf(
+    declarations: &[Declaration<'_>],
+    ranks: &[usize],
+    world_size: usize,
+) -> Result<MergedForm> {
+    let first = declarations[0];
+    if let Some(other) = declarations.iter().find(|it| !are_compatible(first.1, it.1)) {
+        if declarations.iter().all(|it| it.2.is_undeclared) {
+            return Ok(copies(declarations, true));
+        }
+        let said = |(ranks, form, _): &Declaration<'_>| {
+            format!("{} on {}", describe(form), describe_ranks(ranks))
+        };
+        let (first, other) = (said(&first), said(other));
+        return Err(Error::invalid(format!("the ranks disagree: it is {first}, but {other}"))
+            .and("give it one form on all ranks that have it, or leave it out where it has none"));
+    }
+    let (dtype, shape, place) = match first.1 {
+        Form::Value { is_per_rank } => return Ok(MergedForm::Value { is_per_rank: *is_per_rank }),
+        Form::Tensor { place: Place::PerRank, .. } => return Ok(copies(declarations, false)),
+        Form::Tensor { dtype, shape, place } => (*dtype, shape.clone(), place),
+    };
+    let is_uniform = declarations.iter().all(|it| it.1 == first.1);
+    let distribution = match place {
+        Place::Whole if is_uniform => {
+            Distribution::Rule(Rule::replicated(line_over(ranks, world_size)))
+        }
+        Place::Rule(rule) if is_uniform => by_rule(rule, &shape, ranks, world_size)?,
+        _ => by_boxes(declarations, &shape)?,
+    };
+    let is_declared =
+        declarations.iter().all(|it| matches!(it.1, Form::Tensor { place: Place::Rule(_), .. }));
+    Ok(MergedForm::Tensor { dtype, shape, distribution: Arc::new(distribution), is_declared })
+}
+
+fn are_compatible(a: &Form, b: &Form) -> bool {
+    match (a, b) {
+        (
+            Form::Tensor { dtype, shape, place },
+            Form::Tensor { dtype: b_dtype, shape: b_shape, place: b_place },
+        ) => match (*place == Place::PerRank, *b_place == Place::PerRank) {
+            (false, false) => (dtype, shape) == (b_dtype, b_shape),
+            (a, b) => a && b,
+        },
+        _ => a == b,
+    }
+}
+
+fn describe(form: &Form) -> String {
+    match form {
+        Form::Value { is_per_rank: false } => "a value".into(),
+        Form::Value { is_per_rank: true } => "a per-rank value".into(),
+        Form::Tensor { place: Place::PerRank, .. } => "a per-rank tensor".into(),
+        Form::Tensor { dtype, shape, .. } => format!("{dtype} {shape:?}"),
+    }
+}
+
+fn copies(declarations: &[Declaration<'_>], has_diverged: bool) -> MergedForm {
+    let mut copies = BTreeMap::<_, Vec<usize>>::new();
+    for (ranks, form, _) in declarations {
+        if let Form::Tensor { dtype, shape, .. } = form {
+            copies.entry((*dtype, shape.clone())).or_default().extend(*ranks);
+        }
+    }
+    copies.values_mut().for_each(|ranks| ranks.sort_unstable());
+    MergedForm::Copies { by_form: copies, has_diverged }
+}
+
+/// Checks that each rank to which the rule gives a box is among `ranks`.
+fn by_rule(
+    rule: &Rule,
+    shape: &[usize],
+    ranks: &[usize],
+    world_size: usize,
+) -> Result<Distribution> {
+    let distribution = Distribution::Rule(rule.clone());
+    if ranks.len() < world_size {
+        let in_mesh =
+            rule.mesh.listed_ranks().map_or_else(|| (0..world_size).collect(), <[usize]>::to_vec);
+        let is_absent = |rank: &usize| {
+            ranks.binary_search(rank).is_err() && !distribution.held(shape, *rank).is_empty()
+        };
+        let absent: Vec<_> = in_mesh.into_iter().filter(is_absent).collect();
+        ensure!(
+            absent.is_empty(),
+            "its layout puts it on {}, whose state lacks it",
+            describe_ranks(&absent)
+        );
+    }
+    Ok(distribution)
+}
+
+fn by_boxes(declarations: &[Declaration<'_>], shape: &[usize]) -> Result<Distribution> {
+    let mut boxes: Vec<(usize, Region)> = Vec::new();
+    for (ranks, form, _) in declarations {
+        let Form::Tensor { place, .. } = form else { continue };
+        for &rank in *ranks {
+            let regions = match place {
+                Place::Boxes(regions) => regions.clone(),
+                Place::Rule(rule) => Distribution::Rule(rule.clone())
+                    .held(shape, rank)
+                    .into_iter()
+                    .map(|it| it.region)
+                    .collect(),
+                Place::Whole | Place::PerRank => vec![Region::whole(shape)],
+            };
+            boxes.extend(
+                regions.into_iter().filter(|it| !it.is_empty()).map(|region| (rank, region)),
+            );
+        }
+    }
+    Ok(Distribution::table(shape, boxes.iter().map(|(rank, region)| (*rank, region)))?)
+}

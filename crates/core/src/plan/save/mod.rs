@@ -1,0 +1,15 @@
+//! The plan for storing all ranks' leaves.
+
+mod attributes;
+mod catalog;
+mod files;
+mod merge;
+mod save_plan;
+mod schemas;
+
+pub use catalog::HeldArray;
+pub(crate) use files::holders_of;
+pub use files::{FilePlan, files_of, spread_replicas};
+pub(crate) use merge::MergedForm;
+pub use save_plan::{Announcement, MAX_INLINE_BYTES, SavePlan};
+pub use schemas::Schemas;

@@ -1,0 +1,130 @@
+//! Files whose every operation is a request to another rank.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::thread::ThreadId;
+
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use shardkeep_store::{FileReader, FileWriter, Files, Medium};
+
+use super::protocol::{Action, FileRequest};
+use crate::collective::payload_buffer;
+
+/// Where the reply to a worker's request goes.
+pub(super) type Answer = Sender<io::Result<Vec<u8>>>;
+
+/// A worker's request, the bytes to write, and the place for its reply if it needs one.
+type Operation = (FileRequest, Vec<u8>, Option<Answer>);
+
+/// Another rank's files, for this rank's workers.
+#[derive(Debug, Clone)]
+pub(crate) struct RemoteFiles {
+    operations: Sender<Operation>,
+    piece: usize,
+    /// The thread that sends the requests, and so cannot wait for one.
+    link_thread: ThreadId,
+}
+
+impl RemoteFiles {
+    /// This thread must serve the receiver. No message carries more than `piece` bytes of a file.
+    pub(super) fn new(piece: usize) -> (Self, Receiver<Operation>) {
+        let (operations, receiver) = unbounded();
+        (Self { operations, piece, link_thread: std::thread::current().id() }, receiver)
+    }
+}
+
+struct File {
+    remote: RemoteFiles,
+    path: PathBuf,
+}
+
+struct RemoteWriter(File);
+
+struct RemoteReader {
+    file: File,
+    size: u64,
+}
+
+impl File {
+    fn post(&self, action: Action, body: Vec<u8>, answer: Option<Answer>) {
+        let request = FileRequest { path: self.path.clone().into(), action };
+        self.remote.operations.send((request, body, answer)).ok();
+    }
+
+    fn ask(&self, action: Action, body: Vec<u8>) -> io::Result<Vec<u8>> {
+        if std::thread::current().id() == self.remote.link_thread {
+            return Err(io::Error::other("only a worker can reach rank 0's files"));
+        }
+        let (answer, answered) = bounded(1);
+        self.post(action, body, Some(answer));
+        answered.recv().unwrap_or_else(|_| Err(io::Error::other("the connection to rank 0 broke")))
+    }
+}
+
+impl Files for RemoteFiles {
+    fn medium(&self, _: &Path) -> Medium {
+        Medium::Disk
+    }
+
+    fn create(&self, path: &Path, size_hint: u64) -> io::Result<Box<dyn FileWriter>> {
+        let writer = RemoteWriter(File { remote: self.clone(), path: path.to_owned() });
+        writer.0.ask(Action::Create { size_hint }, Vec::new())?;
+        Ok(Box::new(writer))
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn FileReader>> {
+        let file = File { remote: self.clone(), path: path.to_owned() };
+        let size = file.ask(Action::Size, Vec::new())?.try_into();
+        let size =
+            size.map(u64::from_le_bytes).map_err(|_| io::Error::other("rank 0 sent no size"))?;
+        Ok(Box::new(RemoteReader { file, size }))
+    }
+}
+
+impl FileWriter for RemoteWriter {
+    fn alignment(&self) -> usize {
+        1
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let piece = self.0.remote.piece;
+        bytes.chunks(piece).zip((offset..).step_by(piece)).try_for_each(|(bytes, offset)| {
+            let mut body = payload_buffer(bytes.len());
+            body.extend_from_slice(bytes);
+            self.0.ask(Action::Write { offset }, body).map(drop)
+        })
+    }
+
+    fn finish(&self, size: u64) -> io::Result<()> {
+        self.0.ask(Action::Finish { size }, Vec::new()).map(drop)
+    }
+}
+
+impl Drop for RemoteWriter {
+    fn drop(&mut self) {
+        self.0.post(Action::Close, Vec::new(), None);
+    }
+}
+
+impl FileReader for RemoteReader {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        // Padding may take a span a little past a batch, which is not worth a second request.
+        let piece = self.file.remote.piece + 4096;
+        bytes.chunks_mut(piece).zip((offset..).step_by(piece)).try_for_each(|(bytes, offset)| {
+            let read = self.file.ask(Action::Read { offset, len: bytes.len() }, Vec::new())?;
+            std::io::Read::read_exact(&mut &read[..], bytes)
+        })
+    }
+
+    fn is_cached(&self, _: u64, _: usize) -> bool {
+        false
+    }
+
+    fn evict(&self) {
+        self.file.ask(Action::Evict, Vec::new()).ok();
+    }
+}

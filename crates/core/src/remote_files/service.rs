@@ -1,0 +1,56 @@
+//! Carrying file requests between a rank's threads and the link.
+//!
+//! Each rank still hashes, compresses and checks its own chunks, so the checksums also cover the
+//! way between the ranks.
+
+use std::io;
+use std::time::Instant;
+
+use crossbeam::channel::never;
+use shardkeep_comm::Link;
+
+use super::client::{Answer, RemoteFiles};
+use super::protocol::FileRequest;
+use super::server::Server;
+use crate::collective::{Requests, Service};
+use crate::error::IoKind;
+
+/// A service for a `Collective`, and files whose calls it sends to `peer`. It
+/// also answers other ranks if it has a `server`. No message has more than `piece` bytes of a file.
+pub(crate) fn file_service(
+    mut server: Option<Server>,
+    peer: usize,
+    piece: usize,
+) -> (Box<Service<'static>>, RemoteFiles) {
+    let (files, mut calls) = RemoteFiles::new(piece);
+    let (mut requests, mut idle_until) = (Requests::<FileRequest, Answer>::new(), Instant::now());
+    let service = move |link: &mut Link| {
+        let mut carry = || {
+            if requests.open_count() == 0 {
+                idle_until = Instant::now();
+            }
+            let mut is_busy = link.poll()?;
+            for (request, payload, answer) in calls.try_iter() {
+                is_busy = true;
+                requests.ask(link, peer, (request, payload), answer)?;
+            }
+            requests.receive(link, |answer, failure, payload| {
+                let failed = |(kind, why): (IoKind, _)| Err(io::Error::new(kind.get(), why));
+                answer.send(failure.map_or(Ok(payload), failed)).ok();
+                Ok(())
+            })?;
+            if requests.open_count() > 0 {
+                // The server may have a long queue. If it stalls, it or its neighbours notice.
+                link.heartbeat();
+                link.check_neighbours(idle_until)?;
+            }
+            server.as_mut().map_or(Ok(is_busy), |it| Ok(it.serve(link, &mut requests)? | is_busy))
+        };
+        // No worker may go on waiting for an answer once the link is broken.
+        carry().inspect_err(|_| {
+            std::mem::replace(&mut calls, never()).try_iter().for_each(drop);
+            requests = Requests::new();
+        })
+    };
+    (Box::new(service), files)
+}

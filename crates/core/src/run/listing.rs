@@ -1,0 +1,70 @@
+//! A run's checkpoints, for people and programs to choose from.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use shardkeep_store::is_absent;
+
+use crate::checkpoint::{
+    Condition, GivenPath, ScannedRun, StepFolder, check_is_run, not_found, ranked,
+};
+use crate::error::{Error, ErrorExt, Result};
+use crate::settings::Settings;
+
+/// One checkpoint of a run. What its manifest would tell is `None` if that cannot be read.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Saved {
+    /// Its folder.
+    pub path: PathBuf,
+    /// The step in its folder's name.
+    pub step: u64,
+    /// When it was committed, by the clock of the job's rank 0.
+    pub time: Option<SystemTime>,
+    /// The metric that it was saved with.
+    pub metric: Option<f64>,
+    /// The number of ranks that it is laid out for.
+    pub world_size: Option<usize>,
+    /// The size of its data files.
+    pub stored_bytes: Option<u64>,
+    /// Whether it was committed last, so that a resume starts with it.
+    pub is_newest: bool,
+    /// Whether it has the best metric.
+    pub is_best: bool,
+    /// What is known to be wrong with it. Listing reads no data, so only verifying can rule damage out.
+    pub problem: Option<String>,
+}
+
+/// The checkpoints in a run folder, by step.
+pub fn ls(settings: &Settings, run: &Path) -> Result<Vec<Saved>> {
+    settings.check()?;
+    let location = GivenPath::new(run).locate_alone(settings)?;
+    let run = location.folder();
+    match run.store.relist(run.path) {
+        Err(error) if is_absent(&error) => return Err(not_found(run)),
+        listed => drop(listed.map_err(|error| Error::io("list", run.path, error))?),
+    }
+    check_is_run(run)?;
+    let scanned = run.scan()?;
+    scanned.check_not_emptied(run)?;
+    let entries = scanned.entries;
+    let (newest, best) =
+        (ScannedRun::current(&entries).and_then(StepFolder::order), ranked(&entries, None));
+    let describe = |entry: &StepFolder| Saved {
+        path: entry.path.clone(),
+        step: entry.step,
+        time: entry
+            .summary()
+            .and_then(|it| UNIX_EPOCH.checked_add(Duration::from_millis(it.commit.time_ms))),
+        metric: entry.summary().and_then(|it| it.commit.metric),
+        world_size: entry.summary().map(|it| it.world_size),
+        stored_bytes: entry.summary().map(|it| it.stored_bytes),
+        is_newest: newest.is_some() && entry.order() == newest,
+        is_best: best.first().is_some_and(|best| best.path == entry.path),
+        problem: match &entry.condition {
+            Condition::Unreadable(error) => Some(error.to_string()),
+            _ => (!entry.is_sound()).then(|| "a resume found its data damaged".to_owned()),
+        },
+    };
+    Ok(entries.iter().filter(|entry| entry.is_checkpoint()).map(describe).collect())
+}

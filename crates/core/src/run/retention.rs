@@ -1,0 +1,110 @@
+//! Which of a run's checkpoints stay.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use crate::checkpoint::{Condition, StepFolder, ranked};
+use crate::error::{ErrorKind, Result, ensure};
+
+/// Which checkpoints of a run are kept: those that any of the chosen rules keeps. With no rule, all.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[must_use]
+pub struct Retention {
+    last: Option<usize>,
+    age: Option<Duration>,
+    every: Option<u64>,
+    best: Option<usize>,
+    pub(super) direction: Option<BestMode>,
+}
+
+/// Which metrics are better.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BestMode {
+    /// The lowest, as of a loss.
+    Min,
+    /// The highest, as of an accuracy.
+    Max,
+}
+
+impl Retention {
+    /// Keeps everything, until a rule is added.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps the `count` that were committed last.
+    pub fn keep_last(self, count: usize) -> Self {
+        Self { last: Some(count), ..self }
+    }
+
+    /// Keeps those that were committed less than `age` ago, by the time in their manifests.
+    #[doc(alias = "keep_seconds")]
+    pub fn keep_younger_than(self, age: Duration) -> Self {
+        Self { age: Some(age), ..self }
+    }
+
+    /// Keeps those whose step is a multiple of `steps`.
+    pub fn keep_every(self, steps: u64) -> Self {
+        Self { every: Some(steps), ..self }
+    }
+
+    /// Keeps the `count` with the best [metrics](crate::Step::metric). NaN is never among them.
+    pub fn keep_best(self, count: usize) -> Self {
+        Self { best: Some(count), ..self }
+    }
+
+    /// Says which metrics are better. The default is what the run's checkpoints record, and in a
+    /// new run the lowest.
+    pub fn best_mode(self, mode: BestMode) -> Self {
+        Self { direction: Some(mode), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.every != Some(0), "`keep_every` must be at least 1");
+        // Other tools take 0 for "keep all", and here it would remove all but one.
+        for (name, count) in [("keep_last", self.last), ("keep_best", self.best)] {
+            ensure!(count != Some(0), "`{name}` must be at least 1; with no rule, all are kept");
+        }
+        Ok(())
+    }
+
+    pub(super) fn keeps_all(&self) -> bool {
+        self.last.is_none() && self.age.is_none() && self.every.is_none() && self.best.is_none()
+    }
+
+    /// The checkpoints to remove, given the newest sound one. It and all higher steps stay.
+    pub(super) fn expired<'a>(
+        &self,
+        entries: &'a [StepFolder],
+        newest: &StepFolder,
+        now_ms: u64,
+    ) -> Result<Vec<&'a StepFolder>> {
+        // Higher steps are left from before a rollback, and must not take the places of this line's.
+        let reached = || entries.iter().filter(|entry| entry.step <= newest.step);
+        let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
+        last.sort_by_key(|entry| Reverse(entry.order()));
+        last.truncate(self.last.unwrap_or(0));
+        let mut best = ranked(reached(), self.direction.map(|it| it == BestMode::Max));
+        let has_other_rules = !Self { best: None, ..self.clone() }.keeps_all();
+        ensure!(
+            self.best.is_none() || has_other_rules || !best.is_empty(),
+            "only the best are to be kept, but no checkpoint has a metric"
+        );
+        best.truncate(self.best.unwrap_or(0));
+
+        let is_kept = |entry: &StepFolder| match &entry.condition {
+            Condition::Committed { summary, is_marked: false, .. } => {
+                let age = Duration::from_millis(now_ms.saturating_sub(summary.commit.time_ms));
+                self.age.is_some_and(|most| age < most)
+                    || self.every.is_some_and(|steps| entry.step.is_multiple_of(steps))
+                    || last.iter().chain(&best).chain([&newest]).any(|kept| kept.path == entry.path)
+            }
+            Condition::Committed { is_marked: true, .. } => false,
+            Condition::Unreadable(error) => error.kind() != ErrorKind::Corrupt,
+            Condition::Foreign | Condition::Vacant => true,
+        };
+        Ok(reached()
+            .filter(|entry| !self.keeps_all() && !entry.is_link && !is_kept(entry))
+            .collect())
+    }
+}

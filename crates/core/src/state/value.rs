@@ -1,0 +1,109 @@
+//! Plain values: borrowed from a Rust program, or in a slot that a binding shares.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shardkeep_format::{Value, from_value, to_value};
+
+use crate::error::{Error, ErrorExt, Result};
+
+/// A value's bytes, and their digest, in which the order of a map's keys does not count.
+pub type Encoded = (Vec<u8>, u128);
+
+pub trait Readable: Sync {
+    fn get(&self) -> Result<Value>;
+
+    fn encode(&self) -> Result<Encoded> {
+        self.get().and_then(|value| Ok((value.encode()?, value.digest())))
+    }
+}
+
+pub trait Writable: Readable + Send {
+    /// Whether `set` would succeed.
+    fn check(&self, value: &Value) -> Result<()>;
+
+    fn set(&mut self, value: &Value) -> Result<()>;
+}
+
+impl<T: Serialize + Sync> Readable for T {
+    fn get(&self) -> Result<Value> {
+        Ok(to_value(self)?)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + Send + Sync> Writable for T {
+    fn check(&self, value: &Value) -> Result<()> {
+        Ok(from_value::<T>(value).map(drop)?)
+    }
+
+    fn set(&mut self, value: &Value) -> Result<()> {
+        *self = from_value(value)?;
+        Ok(())
+    }
+}
+
+pub enum ValueAccess<'a> {
+    Shared(&'a dyn Readable),
+    Mutable(&'a mut dyn Writable),
+    Slot(Slot),
+}
+
+impl ValueAccess<'_> {
+    pub(super) fn encode(&self) -> Result<Encoded> {
+        match self {
+            Self::Shared(value) => (**value).encode(),
+            Self::Mutable(value) => (**value).encode(),
+            Self::Slot(slot) => slot.encoded(),
+        }
+    }
+
+    pub(super) fn writable(&mut self) -> Option<&mut dyn Writable> {
+        match self {
+            Self::Shared(_) => None,
+            Self::Mutable(value) => Some(*value),
+            Self::Slot(slot) => Some(slot),
+        }
+    }
+}
+
+/// A value to save, or a place for a loaded one.
+#[derive(Clone, Default)]
+pub struct Slot {
+    value: Arc<Mutex<Option<Value>>>,
+    /// A value to save may stand under many names, as an optimizer's settings do.
+    encoded: Arc<OnceLock<Result<Encoded>>>,
+}
+
+impl Slot {
+    pub fn of(value: Value) -> Self {
+        Self { value: Arc::new(Mutex::new(Some(value))), encoded: Arc::default() }
+    }
+
+    pub fn encoded(&self) -> Result<Encoded> {
+        self.encoded.get_or_init(|| self.encode()).clone()
+    }
+
+    pub fn take(&self) -> Option<Value> {
+        self.value.lock().take()
+    }
+}
+
+impl Readable for Slot {
+    fn get(&self) -> Result<Value> {
+        self.value.lock().clone().ok_or_else(|| Error::invalid("it has no value"))
+    }
+}
+
+/// A slot is not the user's, so it takes its value early, for the binding's own checks to see.
+impl Writable for Slot {
+    fn check(&self, value: &Value) -> Result<()> {
+        *self.value.lock() = Some(value.clone());
+        Ok(())
+    }
+
+    fn set(&mut self, _: &Value) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,15 @@
+//! The error of this crate.
+
+/// A failure of the driver or of NCCL, or the reason why there is none to call.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct CudaError(pub String);
+
+pub(crate) type Result<T> = std::result::Result<T, CudaError>;
+
+#[cfg(feature = "driver")]
+impl CudaError {
+    pub(crate) fn on_gpu(self, ordinal: usize) -> Self {
+        Self(format!("GPU {ordinal}: {self}"))
+    }
+}

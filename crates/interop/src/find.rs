@@ -1,0 +1,207 @@
+//! Detecting the format of what a path holds, and explaining why if it cannot be read.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io::ErrorKind as IoKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shardkeep_core::{Error, ErrorExt, ErrorKind, MANIFEST, Result, checkpoints_in, some_of};
+use shardkeep_format::printable;
+use shardkeep_store::{Store, if_there, is_absent};
+
+use crate::files::{self, read_text};
+use crate::foreign::{Builder, Foreign};
+use crate::names::{DCP_METADATA, DCP_SUFFIX, ZERO_MODEL_SUFFIX, ZERO_SHARD_SUFFIX};
+use crate::{dcp, hub, zero};
+
+const TORCH_ENDINGS: [&str; 4] = [".pt", ".pth", ".ckpt", ".bin"];
+/// How far below a folder to look for what the user may have meant, and in how many folders.
+const SEARCHED_DEPTH: usize = 3;
+const SEARCHED_FOLDERS: usize = 200;
+
+/// A foreign format, and where to start reading it.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Format {
+    /// One file of torch.save or safetensors, or an index of several.
+    File(OsString),
+    Dcp(OsString),
+    Zero(OsString),
+}
+
+/// A format, with the names in the folders that reading it involves. One rank lists them for all.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Found {
+    format: Format,
+    /// The names in the path that the user gave, if that is a folder.
+    named: Vec<String>,
+    /// The names in the format's own folder, if it has one.
+    own: Vec<String>,
+}
+
+impl Format {
+    pub(crate) fn listed(self, store: &dyn Store, path: &Path) -> Result<Found> {
+        let list = |folder: &Path| {
+            if_there(files::list(store, folder)).map_err(|error| Error::io("list", folder, error))
+        };
+        let own = match &self {
+            Self::File(_) => Vec::new(),
+            Self::Dcp(folder) | Self::Zero(folder) => list(folder.as_ref())?.ok_or_else(|| {
+                let what =
+                    format!("its file `latest` names {}, which is missing", folder.display());
+                Error::damaged(path, what)
+            })?,
+        };
+        Ok(Found { format: self, named: list(path)?.unwrap_or_default(), own })
+    }
+}
+
+impl Found {
+    /// `path` is what the user named.
+    pub(crate) fn open(self, store: Arc<dyn Store>, path: &Path) -> Result<Foreign> {
+        let mut builder = Builder::new(store, path);
+        let format = match &self.format {
+            Format::File(file) => hub::read(&mut builder, file.as_ref())?,
+            Format::Dcp(folder) => {
+                dcp::read(&mut builder, folder.as_ref(), &self.own).map(|()| "dcp")?
+            }
+            Format::Zero(folder) => {
+                zero::read(&mut builder, folder.as_ref(), &self.own).map(|()| "zero")?
+            }
+        };
+        for name in self.named {
+            let is_checkpoint = name.ends_with(".safetensors")
+                || TORCH_ENDINGS.iter().any(|end| name.ends_with(end));
+            if is_checkpoint && !name.starts_with('.') && !builder.has_opened(&path.join(&name)) {
+                builder.note("it is in the folder too, and was not read", name);
+            }
+        }
+        builder.finish(format)
+    }
+}
+
+/// Returns `None` if `path` should be opened as one of our own checkpoints.
+pub(crate) fn find(store: &dyn Store, path: &Path) -> Result<Option<Format>> {
+    match files::list(store, path) {
+        Ok(names) => match checkpoints_in(store, path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                match in_folder(store, path, &names)? {
+                    None => Err(nearby(store, path).into_iter().fold(error, Error::and)),
+                    found => Ok(found),
+                }
+            }
+            _ => Ok(None),
+        },
+        Err(error) if error.kind() == IoKind::NotADirectory && store.open(path).is_ok() => {
+            of_file(path).map(Some)
+        }
+        Err(_) if store.is_link(path) => Err(Error::new(
+            ErrorKind::NotFound,
+            format!("{} is a link to a file that is missing", path.display()),
+        )),
+        Err(error) if is_absent(&error) => Ok(None),
+        Err(error) => Err(Error::io("list", path, error)),
+    }
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref())
+}
+
+fn of_file(path: &Path) -> Result<Format> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if name.ends_with(DCP_SUFFIX)
+        || name.starts_with("rank-") && name.ends_with(".data")
+        || name.ends_with(ZERO_SHARD_SUFFIX)
+        || name.starts_with("zero_pp_rank_")
+    {
+        let (file, folder) = (path.display(), folder_of(path).display());
+        return Err(Error::invalid(format!(
+            "{file} is one rank's file of a checkpoint; name its folder, {folder}"
+        )));
+    }
+    Ok(match name == DCP_METADATA {
+        true => Format::Dcp(folder_of(path).into()),
+        false => Format::File(path.into()),
+    })
+}
+
+fn in_folder(store: &dyn Store, folder: &Path, names: &[String]) -> Result<Option<Format>> {
+    let has = |test: &dyn Fn(&str) -> bool| names.iter().any(|name| test(name));
+    if has(&|name| name == DCP_METADATA || name.ends_with(DCP_SUFFIX)) {
+        return Ok(Some(Format::Dcp(folder.into())));
+    }
+    if has(&|name| name.ends_with(ZERO_SHARD_SUFFIX) || name.ends_with(ZERO_MODEL_SUFFIX)) {
+        return Ok(Some(Format::Zero(folder.into())));
+    }
+    // DeepSpeed names its newest folder in this file.
+    let latest = folder.join("latest");
+    if store.list(&latest).is_err() && store.open(&latest).is_ok_and(|it| it.size() <= 256) {
+        let newest = Builder::beside(&latest, read_text(store, &latest)?.trim())?;
+        return Ok(Some(Format::Zero(newest.into())));
+    }
+    let kinds: [&dyn Fn(&str) -> bool; 6] = [
+        // `save_pretrained` may leave an old index behind, and `transformers` then ignores it.
+        &|name| {
+            name.ends_with(".safetensors.index.json")
+                && !has(&|lone| name.strip_suffix(".index.json") == Some(lone))
+        },
+        &|name| {
+            name.ends_with(".safetensors")
+                && has(&|index| index.strip_suffix(".index.json") == Some(name))
+        },
+        &|name| name.ends_with(".safetensors"),
+        &|name| name.ends_with(".bin.index.json"),
+        &|name| name.starts_with("pytorch_model") && name.ends_with(".bin"),
+        &|name| TORCH_ENDINGS.iter().any(|end| name.ends_with(end)),
+    ];
+    for is_of_kind in kinds {
+        let visible = names.iter().filter(|name| !name.starts_with('.'));
+        let found = BTreeSet::from_iter(visible.filter(|name| is_of_kind(name)));
+        let listed = || some_of(found.iter().map(|name| printable(name)), ", ");
+        match Vec::from_iter(&found)[..] {
+            [] => {}
+            [name, ..] if hub::is_one_of_several(name) => {
+                let what = format!("it has {}, but their index.json is missing", listed());
+                return Err(Error::damaged(folder, what));
+            }
+            [name] => return Ok(Some(Format::File(folder.join(name).into()))),
+            _ => {
+                let why =
+                    format!("{} has {}; name the one that you mean", folder.display(), listed());
+                return Err(Error::invalid(why));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Looks for a checkpoint below `folder` or in its parent, and returns a hint that names it.
+fn nearby(store: &dyn Store, folder: &Path) -> Option<String> {
+    let holds_one = |folder: &Path, names: &[String]| {
+        names.iter().any(|name| name == MANIFEST)
+            || !matches!(in_folder(store, folder, names), Ok(None))
+    };
+    let (mut level, mut found) = (vec![folder.to_owned()], BTreeSet::new());
+    for _ in 0..=SEARCHED_DEPTH {
+        let mut below = Vec::<PathBuf>::new();
+        for path in &level {
+            let Ok(names) = files::list(store, path) else { continue };
+            if path != folder && holds_one(path, &names) {
+                found.insert(path.display().to_string());
+            }
+            let visible = names.iter().filter(|name| !name.starts_with('.'));
+            below.extend(visible.map(|name| path.join(name)));
+        }
+        if !found.is_empty() {
+            let folders = some_of(found.iter().map(|it| printable(it)), " or ");
+            return Some(format!("it is too high; name {folders}"));
+        }
+        below.truncate(SEARCHED_FOLDERS);
+        level = below;
+    }
+    let above = folder_of(folder);
+    let names = files::list(store, above).ok()?;
+    holds_one(above, &names).then(|| format!("it may be too low; {} holds one", above.display()))
+}

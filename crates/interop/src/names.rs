@@ -1,0 +1,17 @@
+//! The names of other tools' files, and of our unfinished exports.
+
+pub(crate) const DCP_METADATA: &str = ".metadata";
+pub(crate) const DCP_SUFFIX: &str = ".distcp";
+pub(crate) const SAFETENSORS_SUFFIX: &str = ".safetensors";
+pub(crate) const SAFETENSORS_FILE: &str = "model.safetensors";
+pub(crate) const SAFETENSORS_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const ZERO_SHARD_SUFFIX: &str = "_optim_states.pt";
+pub(crate) const ZERO_MODEL_SUFFIX: &str = "_model_states.pt";
+
+/// Parses one of our temporary names into the file's final name and its export's nonce.
+pub(crate) fn partial_of(name: &str) -> Option<(&str, u32)> {
+    let (of, nonce) = name.strip_prefix('.')?.strip_suffix(".partial")?.rsplit_once('.')?;
+    // A temporary name starts with a dot, so macOS's companion of one starts with "._.".
+    let is_ours = nonce.len() == 8 && !name.starts_with("._.");
+    Some((of, u32::from_str_radix(nonce, 16).ok()?)).filter(|_| is_ours)
+}

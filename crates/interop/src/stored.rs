@@ -1,0 +1,96 @@
+//! Opening what a path holds, whichever tool wrote it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use shardkeep_core::{
+    Call, Checkpoint, Location, MANIFEST, Result, Source, checkpoints_in, has_dcp_marker,
+};
+use shardkeep_store::Store;
+
+use crate::find::find;
+use crate::foreign::Foreign;
+use crate::names::DCP_METADATA;
+
+/// Something stored, in whichever format.
+pub enum Stored {
+    /// One of ours.
+    Checkpoint(Box<Checkpoint>),
+    /// Another tool's.
+    Foreign(Box<Foreign>),
+}
+
+impl Stored {
+    /// Opens `path`, telling its format from its content.
+    pub fn open(call: &mut Call<'_>, path: &Path) -> Result<Self> {
+        let Location { store, .. } = Location::new(call.settings, path)?;
+        let path = folder_of(&*store, path);
+        let found = || find(&*store, path)?.map(|it| it.listed(&*store, path)).transpose();
+        match call.ranks.on_rank_zero(found)? {
+            Some(found) => {
+                call.ranks.vote(found.open(store, path)).map(|it| Self::Foreign(it.into()))
+            }
+            None => Checkpoint::open(call, &Location { store, path: path.into() })
+                .map(|it| Self::Checkpoint(it.into())),
+        }
+    }
+
+    /// Opens `path` to read its tensors. Our checksums are checked as they are read, but a foreign
+    /// CRC covers a whole storage, so those are checked first.
+    pub fn open_checked(call: &mut Call<'_>, path: &Path) -> Result<Self> {
+        let stored = Self::open(call, path)?;
+        if let Self::Foreign(foreign) = &stored {
+            foreign.check(call)?;
+        }
+        Ok(stored)
+    }
+
+    /// What `path` holds: each checkpoint if it is a run, and otherwise itself.
+    pub fn all_in(call: &mut Call<'_>, path: &Path) -> Result<Vec<PathBuf>> {
+        let Location { store, .. } = Location::new(call.settings, path)?;
+        let path = folder_of(&*store, path);
+        let paths: Vec<OsString> = call.ranks.on_rank_zero(|| match find(&*store, path)? {
+            Some(_) => Ok(vec![path.into()]),
+            None => Ok(checkpoints_in(&*store, path)?.into_iter().map(Into::into).collect()),
+        })?;
+        Ok(paths.into_iter().map(Into::into).collect())
+    }
+
+    /// The name of its format.
+    pub fn format(&self) -> &'static str {
+        match self {
+            Self::Checkpoint(_) => "shardkeep",
+            Self::Foreign(foreign) => foreign.format,
+        }
+    }
+
+    /// The size of its data files.
+    pub fn stored_bytes(&self) -> u64 {
+        match self {
+            Self::Checkpoint(checkpoint) => checkpoint.manifest.stored_bytes(),
+            Self::Foreign(files) => files.stored_bytes(),
+        }
+    }
+
+    /// What a user should know about how it was found.
+    pub fn notes(&self) -> &[String] {
+        match self {
+            Self::Checkpoint(checkpoint) => &checkpoint.notes,
+            Self::Foreign(foreign) => &foreign.notes,
+        }
+    }
+
+    /// Its catalog and bytes.
+    pub fn source(&self) -> &dyn Source {
+        match self {
+            Self::Checkpoint(checkpoint) => &**checkpoint,
+            Self::Foreign(files) => &**files,
+        }
+    }
+}
+
+/// The path of a manifest, or of our marker for DCP's users, means the checkpoint that holds it.
+fn folder_of<'a>(store: &dyn Store, path: &'a Path) -> &'a Path {
+    let is_marker = |folder| path.ends_with(DCP_METADATA) && has_dcp_marker(store, folder);
+    path.parent().filter(|folder| path.ends_with(MANIFEST) || is_marker(folder)).unwrap_or(path)
+}

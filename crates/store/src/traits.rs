@@ -1,0 +1,192 @@
+//! What a store and its files provide. The default methods are those of a file system.
+
+use std::fmt::Debug;
+use std::io::{ErrorKind, Result};
+use std::path::Path;
+
+use crate::buffer::AlignedBuffer;
+use crate::error::{if_there, wrong_read_back};
+use crate::medium::Medium;
+
+/// Access to files by their paths, which is all that ranks other than rank 0 need.
+pub trait Files: Debug + Send + Sync {
+    /// The kind of storage at `path`, which need not exist.
+    fn medium(&self, path: &Path) -> Medium;
+
+    /// Creates a file that must not exist yet, and that will take about `size_hint` bytes. In a
+    /// bucket it appears only when it is finished.
+    fn create(&self, path: &Path, size_hint: u64) -> Result<Box<dyn FileWriter>>;
+
+    /// Opens a file for reading.
+    fn open(&self, path: &Path) -> Result<Box<dyn FileReader>>;
+
+    /// All of a file, unless it is longer than `limit`: then its first `limit` bytes.
+    fn read(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
+        let file = self.open(path)?;
+        let mut bytes = vec![0; file.size().min(limit as u64) as usize];
+        file.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Drops this host's cached lookup of `path`, which may say that it does not exist.
+    fn refresh(&self, _path: &Path) {}
+}
+
+/// Folders of files.
+///
+/// A **claim** is an empty file that gives its writer the right to replace a **target** beside it.
+/// Of its promotion and its revocation, exactly one succeeds. In a bucket, either passes through a
+/// file with the claim's name and `.outcome`, which a kill may leave behind.
+pub trait Store: Files {
+    /// Creates a small file, which must not exist yet.
+    fn put(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let file = self.create(path, 0)?;
+        if bytes.is_empty() { Ok(()) } else { write_whole(&*file, bytes) }
+    }
+
+    /// The names in a folder, in no particular order.
+    fn list(&self, folder: &Path) -> Result<Vec<String>>;
+
+    /// As `list`, but first expires any listing that this host has cached. That takes a change to
+    /// the folder's times, so on a read-only mount the names may still be out of date.
+    fn relist(&self, folder: &Path) -> Result<Vec<String>> {
+        self.list(folder)
+    }
+
+    /// Replaces the content of a small file with as many bytes. `NotFound` if it has been removed.
+    fn rewrite(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        write_whole(&*self.reopen(path)?, bytes)
+    }
+
+    /// Removes a file, if it is there.
+    fn remove(&self, path: &Path) -> Result<()>;
+
+    /// Makes a folder and its parents, durably. Returns whether the folder is new.
+    fn make_folder(&self, folder: &Path) -> Result<bool>;
+
+    /// Makes the folder's list of names durable.
+    fn sync_folder(&self, folder: &Path) -> Result<()>;
+
+    /// Removes a folder if it is empty.
+    fn remove_folder(&self, folder: &Path) -> Result<()>;
+
+    /// Whether `path` itself is a symbolic link, whatever it leads to.
+    fn is_link(&self, _path: &Path) -> bool {
+        false
+    }
+
+    /// Atomically makes `bytes` the target, and ends the claim. `NotFound` if it has been revoked.
+    fn promote(&self, claim: &Path, target: &Path, bytes: &[u8]) -> Result<()> {
+        let has_bytes = |path| self.read(path, bytes.len() + 1).map(|found| found == bytes);
+        write_whole(&*self.reopen(claim)?, bytes)?;
+        // The claim is small, and all else depends on it, so it is always read back.
+        if !has_bytes(claim)? {
+            return Err(wrong_read_back());
+        }
+        // NFS retries a rename whose reply was lost, and then reports that the second one failed.
+        self.rename(claim, target).or_else(|error| match has_bytes(target) {
+            Ok(true) => Ok(()),
+            _ => Err(error),
+        })
+    }
+
+    /// Ends a claim, and leaves `marker` in its place. Returns false if it had ended already.
+    fn revoke(&self, claim: &Path, _target: &Path, marker: &Path) -> Result<bool> {
+        if_there(self.rename(claim, marker)).map(|renamed| renamed.is_some())
+    }
+
+    /// Removes the target, and leaves `marker` in its place. Returns false, with the target still
+    /// there, if `accept` returns false for its content.
+    ///
+    /// A file system cannot check and rename in one step. There the target becomes the marker, and
+    /// may be one that was promoted after the check, so the caller must read the marker.
+    fn retire(&self, target: &Path, marker: &Path, accept: &dyn Fn(&[u8]) -> bool) -> Result<bool> {
+        /// No target is longer.
+        const MOST_BYTES: usize = 1 << 30;
+        match if_there(self.read(target, MOST_BYTES))? {
+            Some(bytes) if !accept(&bytes) => return Ok(false),
+            Some(_) if if_there(self.rename(target, marker))?.is_some() => return Ok(true),
+            _ => {}
+        }
+        match if_there(self.put(marker, &[])) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(true),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// On a file system: opens a file for writing. It must exist, and keeps its content.
+    fn reopen(&self, _path: &Path) -> Result<Box<dyn FileWriter>> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// On a file system: atomically gives a file another name in its folder, replacing any there.
+    fn rename(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// In a bucket: writes exactly `size` bytes, which replace any file at `path` when finished.
+    fn replace(&self, _path: &Path, _size: u64) -> Result<Box<dyn FileWriter>> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// In a bucket: discards the unfinished files of a folder whose names pass `is_dead`.
+    fn abort_uploads(&self, _folder: &Path, _is_dead: &dyn Fn(&str) -> bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A file being written, by several threads at once and at places that do not overlap.
+pub trait FileWriter: Send + Sync {
+    /// Writes are fastest when their address, offset and length are multiples of this.
+    fn alignment(&self) -> usize;
+
+    /// Writes all of `bytes`.
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Sets the file's size, and makes its bytes durable.
+    fn finish(&self, size: u64) -> Result<()>;
+}
+
+/// A file being read, by several threads at once.
+pub trait FileReader: Send + Sync {
+    /// Its size when it was opened.
+    fn size(&self) -> u64;
+
+    /// Fills `bytes`. Reading past the end is an `UnexpectedEof`.
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Whether these bytes are probably in memory, so that many small reads cost no more than one.
+    fn is_cached(&self, _offset: u64, _len: usize) -> bool {
+        false
+    }
+
+    /// Drops its synced bytes from this host's cache, so that the next reads come from the store.
+    fn evict(&self) {}
+
+    /// Reads a long range that is not cached into some part of `buffer`.
+    fn read_span<'a>(
+        &self,
+        offset: u64,
+        len: usize,
+        buffer: &'a mut AlignedBuffer,
+    ) -> Result<&'a [u8]> {
+        let bytes = buffer.first(len)?;
+        self.read_at(offset, bytes)?;
+        Ok(bytes)
+    }
+
+    /// A reader for one thread, if one request can fetch a range of any length, piece by piece.
+    fn sequential(&self) -> Option<Box<dyn SequentialReader + '_>> {
+        None
+    }
+}
+
+/// One thread's reads of a file, which are cheapest from front to back.
+pub trait SequentialReader {
+    /// As [`FileReader::read_at`]. Later reads will go up to the offset `end`.
+    fn read_at(&mut self, offset: u64, bytes: &mut [u8], end: u64) -> Result<()>;
+}
+
+fn write_whole(file: &dyn FileWriter, bytes: &[u8]) -> Result<()> {
+    file.write_at(0, bytes).and_then(|()| file.finish(bytes.len() as u64))
+}

@@ -88,7 +88,8 @@ fn requests(size: usize, tensors: usize) -> [usize; 4] {
 #[test]
 fn requests_grow_with_the_ranks_and_not_with_their_square_or_the_tensors() {
     for (size, tensors) in [(4, 16), (4, 4096), (16, 256), (64, 256)] {
-        let most = [25 + 5 * size, 20 + 9 * size, 20 + 9 * size, 20 + size];
+        // A prune opens each file of the checkpoint that stays, and removes each of the other.
+        let most = [25 + 5 * size, 20 + 9 * size, 20 + 9 * size, 21 + 2 * size];
         let counts = requests(size, tensors);
         assert!(
             counts.iter().zip(most).all(|(count, most)| *count <= most),

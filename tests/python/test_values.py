@@ -210,6 +210,21 @@ def test_errors_have_classes_by_what_to_do():
         sk.load({"x": np.zeros(100)}, "ckpt")
 
 
+def test_a_background_save_logs_how_long_the_caller_waited(caplog):
+    caplog.set_level(logging.INFO, "shardkeep")
+    sk.async_save({"x": torch.ones(8)}, "ckpt").wait()
+    (message,) = caplog.messages
+    assert message.startswith("saved ") and "of which the caller waited" in message
+
+
+def test_a_load_into_overlapping_views_logs_one_report(caplog):
+    flat = torch.arange(4.0)
+    sk.save({"all": flat, "part": flat[1:3]}, "ckpt")
+    caplog.set_level(logging.INFO, "shardkeep")
+    sk.load({"all": (flat := torch.zeros(4)), "part": flat[1:3]}, "ckpt")
+    assert flat.tolist() == [0, 1, 2, 3] and len(caplog.messages) == 1
+
+
 def test_reports_and_notes_go_to_logging(caplog):
     caplog.set_level(logging.INFO, "shardkeep")
     report = sk.async_save({"x": np.ones(1000), "step": 3}, "ckpt").wait()

@@ -81,7 +81,12 @@ impl<'a> Call<'a> {
     }
 
     /// Where this rank's workers find the data files of a folder: in `store`, or through rank 0.
-    pub(crate) fn files(&mut self, store: &Arc<dyn Store>, folder: &Path) -> Arc<dyn Files> {
+    /// For the latter, the first use starts the service that carries the requests.
+    pub(crate) fn connect_files(
+        &mut self,
+        store: &Arc<dyn Store>,
+        folder: &Path,
+    ) -> Arc<dyn Files> {
         if !self.settings.shared_folder && self.size() > 1 && self.ranks.service.is_none() {
             let served = (self.rank() == 0).then(|| {
                 let slots = self.budget.served_requests(store.medium(folder).part_bytes(0));

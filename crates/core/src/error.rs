@@ -139,6 +139,7 @@ pub trait ErrorExt: Into<Error> {
     }
 }
 
+#[doc(hidden)]
 impl ErrorExt for Error {}
 
 impl Display for Error {
@@ -156,18 +157,22 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-macro_rules! kinds_of {
-    ($($source:ty => $kind:ident),+) => {$(
+macro_rules! convert {
+    ($(#[$attribute:meta])* $source:ty => $kind:ident) => {
+        $(#[$attribute])*
         impl From<$source> for Error {
             fn from(error: $source) -> Self {
                 Self::new(ErrorKind::$kind, error)
             }
         }
-    )+};
+    };
 }
 
-kinds_of!(LayoutError => Invalid, ReplayError => Invalid, FormatError => Invalid);
-kinds_of!(CommError => Communication, CudaError => Device);
+convert!(LayoutError => Invalid);
+convert!(ReplayError => Invalid);
+convert!(#[doc(hidden)] FormatError => Invalid);
+convert!(#[doc(hidden)] CommError => Communication);
+convert!(#[doc(hidden)] CudaError => Device);
 
 /// The path, without the keys that some tools take in a URL, as in `s3://KEY:SECRET@bucket`.
 pub(crate) fn shown(path: &Path) -> String {

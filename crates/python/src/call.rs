@@ -47,7 +47,8 @@ pub(crate) fn run<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Se
         CALL.replace(Some(Running { checked: Instant::now(), interruption: None, cause: None }));
     let result = py.detach(work);
     let Running { interruption, cause, .. } = CALL.replace(outer).expect("the call was set");
-    crate::logging::flush(py)?;
+    // A failure of logging must not take the place of the call's own error.
+    crate::logging::flush(py).or_else(|error| if result.is_ok() { Err(error) } else { Ok(()) })?;
     if let Some(interruption) = interruption {
         // The core's error says how far a load or a save had come.
         if let Err(error) = result {

@@ -153,7 +153,12 @@ impl Communicator {
         let whole = self.run(py, |comm| {
             let placer = place.as_ref().map(|place| |catalog: &_| tree::place(place, catalog));
             let (state, placer) = (from.state(self.rank), placer.as_ref().map(|it| it as _));
-            shardkeep_core::gather(comm, &options.0, state.as_ref(), root, placer)
+            let whole = shardkeep_core::gather(comm, &options.0, state.as_ref(), root, placer)?;
+            // Rank 0 has logged its own notes.
+            for note in whole.iter().flat_map(|it| &it.notes).filter(|_| root > Some(0)) {
+                tracing::warn!(target: "shardkeep", "{note}");
+            }
+            Ok(whole)
         })?;
         whole.map(|whole| tree::to_python(py, whole)).transpose()
     }

@@ -13,6 +13,7 @@ use shardkeep_core::{
 };
 use shardkeep_format::{DType, Framework, Reason, Value};
 use shardkeep_layout::{Dims, Kind};
+use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::call;
 use crate::layout::Layout;
@@ -187,8 +188,10 @@ pub(crate) fn copy(py: Python<'_>, source: Memory, target: Memory) -> PyResult<(
     call::run(py, || {
         let (from, mut into) = (state(&source, of_source)?, state(&target, of_target)?);
         let (from, into) = (ExchangeSource::State(Ok(&from)), Destination::State(&mut into));
-        shardkeep_core::redistribute(&Communicator::solo(), &Settings::default(), from, into, None)
-            .map(drop)
+        let (comm, settings) = (Communicator::solo(), Settings::default());
+        let copy = || shardkeep_core::redistribute(&comm, &settings, from, into, None);
+        // It is a part of a load, and so has no report of its own to log.
+        with_default(NoSubscriber::new(), copy).map(drop)
     })
 }
 

@@ -36,7 +36,6 @@ use crate::state::State;
 /// # assert_eq!(Vec::from_iter(shardkeep::ls(run)?.iter().map(|it| it.step)), [1500, 2000]);
 /// # Ok::<(), shardkeep::Error>(())
 /// ```
-#[derive(Debug)]
 pub struct Checkpointer(pub(crate) core::Checkpointer);
 
 impl Checkpointer {
@@ -94,5 +93,11 @@ impl Checkpointer {
     /// can only leave a failure for the communicator's next save or load, or for the exit.
     pub fn finish(self) -> Result<Finished> {
         self.0.finish()
+    }
+}
+
+impl std::fmt::Debug for Checkpointer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
     }
 }

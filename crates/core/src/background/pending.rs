@@ -77,8 +77,11 @@ impl PendingSave {
         status.outcome.as_ref().filter(|_| !status.is_seen)?.as_ref().err().cloned()
     }
 
-    pub(super) fn add_stall(&self, stall: Duration) {
-        self.0.status.lock().stall += stall;
+    /// Returns how long the caller has waited in all.
+    pub(super) fn add_stall(&self, stall: Duration) -> Duration {
+        let mut status = self.0.status.lock();
+        status.stall += stall;
+        status.stall
     }
 
     pub(super) fn set_copied(&self) {
@@ -101,6 +104,7 @@ pub trait PendingSaveExt {
     fn dismiss(&self);
 }
 
+#[doc(hidden)]
 impl PendingSaveExt for PendingSave {
     fn wait_quietly(&self) -> Result<()> {
         wait_for(|tick| {

@@ -170,6 +170,7 @@ impl SaveThread {
         call.recorder.began_earlier("previous", self.settling);
         self.spare.lock().cores = Some(call.budget.cores);
         let report = job(&mut call, &snapshot.map(Snapshot::contents))?;
+        call.recorder.stall = Some(self.save.add_stall(Duration::ZERO));
         call.close("saved", report)
     }
 }

@@ -46,7 +46,7 @@ pub fn publish(
     let path = if settings.shared_folder { path } else { Path::new(&path_on_rank_zero) };
     let claim = Claim { folder, order, id, is_new };
     claim.check_seen(call)?;
-    let store = call.files(&location.store, path);
+    let store = call.connect_files(&location.store, path);
     call.recorder.phase("claim");
 
     let plans = (files_of(catalog, rank, size), catalog.raw_bytes() / size as u64);

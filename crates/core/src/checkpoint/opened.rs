@@ -61,7 +61,7 @@ impl Checkpoint {
             })?;
         // A rank that names the checkpoint itself keeps its own path to it.
         let location = chosen.map_or_else(|| location.clone(), |path| location.at(path));
-        let files = call.files(&location.store, &location.path);
+        let files = call.connect_files(&location.store, &location.path);
         let checkpoint = Self::decode(call.settings, files, location, &bytes)?;
         call.recorder.phase("open");
         Ok(Self { notes, has_seen_manifest: call.rank() == 0, ..checkpoint })

@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorExt, Result};
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
     Memory,
-    NcclOrder,
+    Nccl,
     Files,
 }
 
@@ -29,8 +29,8 @@ pub(crate) trait Request: Sendable {
     type Reply: Sendable;
 }
 
-/// A message is its payload, this with its request's number, the length of that, and the topic.
-/// The payload comes first, so that it never has to move.
+/// A message has its payload, the request's number and this header, their length in 4 bytes, and
+/// the topic in 1 byte. The payload comes first, so that it never has to be moved.
 #[derive(Serialize, Deserialize)]
 enum Header<Q, R> {
     Request { request: Q, has_payload: bool },

@@ -35,6 +35,7 @@ struct Failure {
 /// What ranks can send each other.
 pub trait Sendable: Serialize + DeserializeOwned {}
 
+#[doc(hidden)]
 impl<T: Serialize + DeserializeOwned> Sendable for T {}
 
 impl<'a> Collective<'a> {

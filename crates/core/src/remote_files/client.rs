@@ -120,10 +120,6 @@ impl FileReader for RemoteReader {
         })
     }
 
-    fn is_cached(&self, _: u64, _: usize) -> bool {
-        false
-    }
-
     fn evict(&self) {
         self.file.ask(Action::Evict, Vec::new()).ok();
     }

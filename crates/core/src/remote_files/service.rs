@@ -23,11 +23,12 @@ pub(crate) fn file_service(
     piece: usize,
 ) -> (Box<Service<'static>>, RemoteFiles) {
     let (files, mut calls) = RemoteFiles::new(piece);
-    let (mut requests, mut idle_until) = (Requests::<FileRequest, Answer>::new(), Instant::now());
+    let (mut requests, mut waiting_since) =
+        (Requests::<FileRequest, Answer>::new(), Instant::now());
     let service = move |link: &mut Link| {
         let mut carry = || {
             if requests.open_count() == 0 {
-                idle_until = Instant::now();
+                waiting_since = Instant::now();
             }
             let mut is_busy = link.poll()?;
             for (request, payload, answer) in calls.try_iter() {
@@ -42,7 +43,7 @@ pub(crate) fn file_service(
             if requests.open_count() > 0 {
                 // The server may have a long queue. If it stalls, it or its neighbours notice.
                 link.heartbeat();
-                link.check_neighbours(idle_until)?;
+                link.check_neighbours(waiting_since)?;
             }
             server.as_mut().map_or(Ok(is_busy), |it| Ok(it.serve(link, &mut requests)? | is_busy))
         };

@@ -236,6 +236,7 @@ impl Checkpointer {
     ) -> Result<PendingSave> {
         let metric =
             self.last_metric.as_ref().filter(|it| it.0 == step).map(|it| it.1()).transpose();
+        // A metric that cannot be read fails the save on all ranks.
         let (state, metric) = (metric.as_ref().and(state), metric.clone().unwrap_or(None));
         let first = || {
             let Self { start, retention, settings, .. } = &*self;

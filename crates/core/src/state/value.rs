@@ -27,12 +27,14 @@ pub trait Writable: Readable + Send {
     fn set(&mut self, value: &Value) -> Result<()>;
 }
 
+#[doc(hidden)]
 impl<T: Serialize + Sync> Readable for T {
     fn get(&self) -> Result<Value> {
         Ok(to_value(self)?)
     }
 }
 
+#[doc(hidden)]
 impl<T: Serialize + DeserializeOwned + Send + Sync> Writable for T {
     fn check(&self, value: &Value) -> Result<()> {
         Ok(from_value::<T>(value).map(drop)?)

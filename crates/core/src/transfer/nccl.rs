@@ -22,10 +22,10 @@ use crate::plan::batches;
 
 /// Boxes of arrays that a rank wants, and whether each is wanted on a GPU.
 #[derive(Serialize, Deserialize)]
-struct Order(Vec<(usize, Region, bool)>);
+struct WantedBoxes(Vec<(usize, Region, bool)>);
 
-impl Request for Order {
-    const TOPIC: Topic = Topic::NcclOrder;
+impl Request for WantedBoxes {
+    const TOPIC: Topic = Topic::Nccl;
     const MOST_UNSENT: usize = usize::MAX;
     /// For each box that has a GPU at either end, the order of dimensions in which it will be sent.
     type Reply = Vec<Option<Dims>>;
@@ -38,7 +38,7 @@ type Incoming<'w> = (DType, BlockMut<'w>);
 struct Routes<'a, 'w> {
     catalog: &'a Catalog,
     holdings: &'a Holdings<'a>,
-    requests: Requests<Order, (usize, Vec<Want<'w>>)>,
+    requests: Requests<WantedBoxes, (usize, Vec<Want<'w>>)>,
     /// What has no GPU at either end.
     for_host: &'a mut ByHolder<'w>,
     outgoing: HashMap<usize, Vec<Block<'a>>>,
@@ -77,13 +77,13 @@ pub(super) fn fill_over_nccl(
 }
 
 impl Routes<'_, '_> {
-    /// Sends each holder its order, and waits for the replies.
+    /// Tells each holder which boxes this rank wants, and waits for the replies.
     fn ask(&mut self, link: &mut Link) -> Result<(), CommError> {
         for (holder, wants) in take(self.for_host) {
             let boxes = wants
                 .iter()
                 .map(|it| (it.array, it.into.region().clone(), it.into.device().is_some()));
-            let request = (Order(boxes.collect()), Vec::new());
+            let request = (WantedBoxes(boxes.collect()), Vec::new());
             self.requests.ask(link, holder, request, Some((holder, wants)))?;
         }
         let mut backoff = Backoff::default();

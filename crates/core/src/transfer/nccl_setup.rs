@@ -125,6 +125,7 @@ fn wait_for_all(ranks: &mut Collective<'_>, group: &mut dyn NcclGroup) -> Result
 
 /// Given each rank that has a GPU, with the GPU's identity and why the rank has no NCCL.
 fn obstacle(mut all: Vec<(usize, [u8; 16], Option<String>)>, size: usize) -> Option<String> {
+    // If no rank has a GPU, nothing stands in the way.
     all.first()?;
     all.sort_unstable();
     if let Some(rank) = (0..size).find(|&rank| all.get(rank).is_none_or(|it| it.0 != rank)) {

@@ -14,6 +14,8 @@ pub struct Recorder {
     phases: Vec<(&'static str, Duration)>,
     /// The time spent working, and not waiting for other ranks.
     pub(crate) busy: Duration,
+    /// How long the caller has waited, if the call runs in the background.
+    pub(crate) stall: Option<Duration>,
     /// They are added to the report.
     pub(crate) notes: Vec<String>,
     pub on_progress: Option<OnProgress>,
@@ -23,8 +25,8 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(rank: usize) -> Self {
-        let (phases, busy, notes, on_progress, task) = Default::default();
-        Self { rank, started: Instant::now(), phases, busy, notes, on_progress, task }
+        let (phases, busy, stall, notes, on_progress, task) = Default::default();
+        Self { rank, started: Instant::now(), phases, busy, stall, notes, on_progress, task }
     }
 
     /// Ends a phase, which began where the one before it ended.
@@ -45,7 +47,7 @@ impl Recorder {
     pub(crate) fn finish(&mut self, verb: &str, mut report: Report) -> Report {
         report.notes.append(&mut self.notes);
         let (duration, phases) = (self.started.elapsed(), take(&mut self.phases));
-        let report = Report { duration, stall: duration, phases, ..report };
+        let report = Report { duration, stall: self.stall.unwrap_or(duration), phases, ..report };
         if self.rank == 0 {
             let Report { step, raw_bytes, stored_bytes, slowest_rank, .. } = report;
             let path = report.path.as_ref().map(|path| tracing::field::display(path.display()));

@@ -74,7 +74,9 @@ fn zipped(
     let is_of_content =
         |kind| matches!(kind, IoKind::UnexpectedEof | IoKind::InvalidData | IoKind::InvalidInput);
     let failed = |what: &str, error| match error {
-        ZipError::Io(error) if !is_of_content(error.kind()) => Error::io("read", path, error),
+        ZipError::Io(error) if error.raw_os_error().is_some() || !is_of_content(error.kind()) => {
+            Error::io("read", path, error)
+        }
         error => Error::damaged(path, format!("{what} ({error})")),
     };
     let mut archive = ZipArchive::new(input)

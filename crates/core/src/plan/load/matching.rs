@@ -131,9 +131,10 @@ impl<'a> Matcher<'a> {
                 return Ok(());
             }
         };
-        let entry = (target.path, content, self.plan.tensors.len());
-        match *self.filled.entry(first_path(target)).or_insert(entry) {
-            (.., at) if at == entry.2 => self.plan.tensors.push((position, boxes)),
+        let next = self.plan.tensors.len();
+        match *self.filled.entry(first_path(target)).or_insert((target.path, content, next)) {
+            // No other name of its tie has come before it.
+            (.., at) if at == next => self.plan.tensors.push((position, boxes)),
             (_, first_content, _) if first_content == content => {}
             (first, _, at) => {
                 let pairs = self.plan.tensors[at].1.iter().cloned().zip(boxes);
@@ -172,9 +173,9 @@ impl<'a> Matcher<'a> {
                 check_fit(array, &catalog.arrays[array].shape)?;
                 let replication = match layout.kind() {
                     Kind::Rule(rule) | Kind::Member(rule, _) => {
-                        Ok((rule.mesh.shape(), rule.replica_axes()))
+                        (Some((rule.mesh.shape(), rule.replica_axes())), false)
                     }
-                    _ => Err(boxes.iter().any(|it| it.shape() == shape)),
+                    _ => (None, boxes.iter().any(|it| it.shape() == shape)),
                 };
                 let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(replication);
                 self.plan.replication.insert(array, hash);

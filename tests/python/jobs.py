@@ -51,9 +51,9 @@ def run(world, rank_code, *arguments, may_die=()):
     return [result for _, result in outcomes]
 
 
-def execute(*command, status=0, **options):
+def execute(*command, status=0, timeout=600, **options):
     words = list(map(str, command))
-    finished = subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+    finished = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
     assert finished.returncode == status, finished.stdout + finished.stderr
     return finished
 

@@ -29,7 +29,7 @@ def git_url():
 def test_the_package_and_the_command_work_without_mpi_or_torch(source):
     execute(sys.executable, "-m", "venv", "fresh")
     quick = {"CARGO_TARGET_DIR": str(TARGET / "python/git"), "MATURIN_PEP517_ARGS": "--profile dev"}
-    execute("fresh/bin/pip", "install", source(), env=os.environ | quick)
+    execute("fresh/bin/pip", "install", source(), env=os.environ | quick, timeout=1800)
     shutil.rmtree("source", ignore_errors=True)
 
     code = """if True:

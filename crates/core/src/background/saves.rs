@@ -71,11 +71,10 @@ impl Background {
         match save.wait() {
             Ok(_) => Ok(()),
             Err(error) if error.kind() == ErrorKind::Communication => Err(error),
-            Err(_) => Collective::new(&self.channel, settings.timeout)?.reduce(
-                Ok(unseen),
-                Option::or,
-                |unseen| unseen?.map_or(Ok(()), Err),
-            ),
+            // A rank that has seen the failure may have left, and that must not hide the cause.
+            Err(_) => Collective::new(&self.channel, settings.timeout)?
+                .reduce(Ok(unseen.clone()), Option::or, |unseen| unseen?.map_or(Ok(()), Err))
+                .map_err(|error| unseen.unwrap_or(error)),
         }
     }
 

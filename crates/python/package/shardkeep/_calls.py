@@ -55,7 +55,7 @@ def async_save(
     It first waits for the group's previous background save, and raises that one's failure.
     """
     ranks, options = prepare(group, SaveSettings, settings, step=step)
-    return PendingSave(ranks.native.async_save(Saver(state, ranks), path, options))
+    return PendingSave(ranks.native.async_save(Saver(state, ranks), path, options), (), ranks.rank)
 
 
 def load(

@@ -174,7 +174,7 @@ class Checkpointer:
         while self._optimizers:
             optimizer = self._optimizers.pop()
             self._hooks.append(optimizer.register_step_pre_hook(lambda *_: pending.fence()))
-        return PendingSave(pending)
+        return PendingSave(pending, (), self._ranks.rank)
 
 
 def _abandon(native: _native.Checkpointer, hooks: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """A save in the background."""
 
 import threading
+from collections.abc import Sequence
 
 from . import _native
 from ._report import Report
@@ -13,7 +14,9 @@ class PendingSave:
     is printed when the process exits, and the exit status becomes 1.
     """
 
-    def __init__(self, native: _native.Pending) -> None:
+    def __init__(self, native: _native.Pending, notes: Sequence[str], rank: int) -> None:
+        # The core keeps the notes and logs them. The released signature must stay as it is.
+        del notes, rank
         self._native = native
         # This thread logs the save's outcome. Python waits for it at exit, even in a
         # `multiprocessing` child, which runs no exit handlers.

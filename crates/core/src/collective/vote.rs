@@ -33,6 +33,7 @@ struct Failure {
 }
 
 /// What ranks can send each other.
+#[doc(hidden)]
 pub trait Sendable: Serialize + DeserializeOwned {}
 
 #[doc(hidden)]

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorExt, Result};
 /// A value's bytes, and their digest, in which the order of a map's keys does not count.
 pub type Encoded = (Vec<u8>, u128);
 
+#[doc(hidden)]
 pub trait Readable: Sync {
     fn get(&self) -> Result<Value>;
 
@@ -20,6 +21,7 @@ pub trait Readable: Sync {
     }
 }
 
+#[doc(hidden)]
 pub trait Writable: Readable + Send {
     /// Whether `set` would succeed.
     fn check(&self, value: &Value) -> Result<()>;

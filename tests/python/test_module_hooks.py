@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import assert_same, run
+from jobs import BIN, assert_same, execute, run
 from oracle import Job, compare
 from setups import fully_shard
 from torch import nn
@@ -17,7 +17,7 @@ import shardkeep as sk
 
 
 def command(*words):
-    assert sk._native.run_command(["shardkeep", *words]) == 0
+    execute(BIN / "shardkeep", *words)
 
 
 class First(nn.Module):

@@ -6,7 +6,7 @@ use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, 
 use shardkeep::{Buffer, Communicator, DType, Layout, Options, State, bf16};
 use shardkeep_core::files_of;
 use shardkeep_format::{Decoder, Encoder, Encoding};
-use shardkeep_tests::giant::Job;
+use shardkeep_tests::giant::{Job, Sharding};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -72,11 +72,12 @@ fn box_copy(criterion: &mut Criterion) {
 fn planner(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("planner");
     group.sample_size(10);
-    for job in [512, 1024].map(Job::new) {
+    for job in [512, 1024].map(|size| Job::new(size, Sharding::Rules)) {
+        let agreement = job.agree();
         group.bench_function(BenchmarkId::new("agree", job.size), |it| {
-            it.iter_custom(|count| (0..count).map(|_| job.agree().1).sum())
+            it.iter_custom(|count| (0..count).map(|_| agreement.plan_on(0).unwrap().time).sum())
         });
-        let (catalog, _) = job.agree();
+        let catalog = agreement.plan_on(0).unwrap().catalog;
         group.bench_function(BenchmarkId::new("list chunks", job.size), |it| {
             it.iter(|| files_of(&catalog, 0, job.size).flat_map(|plan| plan.into_tiles()).count());
         });

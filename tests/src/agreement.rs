@@ -1,56 +1,145 @@
 //! The steps of an agreement, for more ranks than one machine can run.
+//!
+//! Each rank's messages are made and merged as in a job, and counted, but none is sent.
 
 use std::time::{Duration, Instant};
 
 use shardkeep_comm::Link;
+use shardkeep_core::{
+    Contents, Result, SavePlan, Schemas, Sendable, Settings, State, decode, encode, files_of,
+    joined,
+};
 use shardkeep_format::Catalog;
 
-use shardkeep_core::{
-    Contents, Result, SavePlan, Schemas, Sendable, Settings, State, decode, encode, joined,
-};
+use crate::allocations::peak_of;
 
-/// The catalog of `size` ranks with these states, and the time that rank 0 computes for it. Each
-/// rank's messages are made and merged as in a job, but none is sent and no replica is compared.
-pub fn simulate_agreement<'a>(
+/// A row of the table of addresses that passes through the tree when TCP ranks first meet.
+const ADDRESS_BYTES: usize = 22;
+
+/// What one rank sends and receives.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Traffic {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+/// One reduction's messages into rank 0, and its result.
+struct Round {
+    parts: Vec<Vec<u8>>,
+    result: Vec<u8>,
+}
+
+pub struct Agreement<F> {
     size: usize,
-    state_of: impl Fn(usize) -> State<'a>,
-) -> Result<(Catalog, Duration)> {
-    let (first, timeout) = (state_of(0), Settings::default().timeout);
-    let schema =
-        |rank| Ok(Schemas::of(&state_of(rank).contents(rank, size, timeout)?.schema, rank));
-    let parts = children(0, size, &schema, &Schemas::merge)?;
+    state_of: F,
+    /// By rank: for the ranks' first meeting, and for the agreement.
+    pub meeting: Vec<Traffic>,
+    pub traffic: Vec<Traffic>,
+    schemas: Round,
+    announced: Round,
+}
 
-    let started = Instant::now();
-    let Contents { schema, data, .. } = first.contents(0, size, timeout)?;
-    let all = fold(Schemas::of(&schema, 0), &parts, &Schemas::merge)?;
-    let plan = SavePlan::new(decode(&encode(&all))?, &schema, 0, size)?;
-    let (differs, time) = (vec![false; plan.own.len()], started.elapsed());
+/// What one rank makes of an agreement, and what that costs it.
+pub struct Planned {
+    pub catalog: Catalog,
+    pub time: Duration,
+    pub memory: usize,
+}
 
-    let announced = |rank| {
-        let state = state_of(rank);
-        let Contents { schema, data, .. } = state.contents(rank, size, timeout)?;
-        let own = plan.positions_in(&schema);
-        Ok(plan.announce((rank, &own), |at| data[at].value(), &differs))
-    };
-    let parts = children(0, size, &announced, &joined)?;
+fn contents<'a>(state: &'a State<'_>, rank: usize, size: usize) -> Result<Contents<'a>> {
+    state.contents(rank, size, Settings::default().timeout)
+}
 
-    let started = Instant::now();
-    let all =
-        fold(plan.announce((0, &plan.own), |at| data[at].value(), &differs), &parts, &joined)?;
-    let (catalog, _) = plan.catalog(&differs, decode(&encode(&all))?)?;
-    Ok((catalog, time + started.elapsed()))
+impl<'a, F: Fn(usize) -> State<'a>> Agreement<F> {
+    /// Replicas are taken to be equal.
+    pub fn simulate(size: usize, state_of: F) -> Result<Self> {
+        let [mut meeting, mut traffic] = [(); 2].map(|()| vec![Traffic::default(); size]);
+        reduce(&mut meeting, &|_| Ok(vec![[0u8; ADDRESS_BYTES]]), &joined)?;
+        let schema = |rank| Ok(Schemas::of(&contents(&state_of(rank), rank, size)?.schema, rank));
+        let schemas = reduce(&mut traffic, &schema, &Schemas::merge)?;
+        let first = contents(&state_of(0), 0, size)?.schema;
+        let plan = SavePlan::new(decode(&schemas.result)?, &first, 0, size)?;
+        let differs = vec![false; plan.own.len()];
+        // The sums of hashes go up, at their longest, and a flag for each leaf comes down.
+        let (sums, flags) = (encode(&vec![u128::MAX; differs.len()]).len(), encode(&differs).len());
+        (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| sums));
+        (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| flags));
+        let announce = |rank| {
+            let state = state_of(rank);
+            let Contents { schema, data, .. } = contents(&state, rank, size)?;
+            Ok(plan.announce((rank, &plan.positions_in(&schema)), |at| data[at].value(), &differs))
+        };
+        let announced = reduce(&mut traffic, &announce, &joined)?;
+        Ok(Self { size, state_of, meeting, traffic, schemas, announced })
+    }
+
+    /// The computing of rank 0, or of a rank with no children, from its state to its own files.
+    pub fn plan_on(&self, rank: usize) -> Result<Planned> {
+        let (state, started) = ((self.state_of)(rank), Instant::now());
+        let (catalog, memory) = peak_of(|| {
+            let Contents { schema, data, .. } = contents(&state, rank, self.size)?;
+            let all = self.schemas.result_on(rank, Schemas::of(&schema, rank), &Schemas::merge)?;
+            let plan = SavePlan::new(all, &schema, rank, self.size)?;
+            let differs = vec![false; plan.own.len()];
+            let mine = plan.announce((rank, &plan.own), |at| data[at].value(), &differs);
+            let (catalog, _) =
+                plan.catalog(&differs, self.announced.result_on(rank, mine, &joined)?)?;
+            assert!(files_of(&catalog, rank, self.size).count() > 0);
+            Result::<_>::Ok(catalog)
+        });
+        Ok(Planned { catalog: catalog?, time: started.elapsed(), memory })
+    }
+}
+
+impl Round {
+    fn result_on<T: Sendable>(
+        &self,
+        rank: usize,
+        mine: T,
+        combine: &impl Fn(T, T) -> T,
+    ) -> Result<T> {
+        match rank {
+            0 => decode(&encode(&fold(mine, &self.parts, combine)?)),
+            _ => decode(&self.result.clone()),
+        }
+    }
+}
+
+/// Counts one message between `rank` and each of its children, of the length that `len` gives.
+fn count_children(traffic: &mut [Traffic], rank: usize, len: impl Fn(usize) -> usize) {
+    for (number, child) in Link::children_of(rank, traffic.len()).enumerate() {
+        for end in [rank, child] {
+            traffic[end].messages += 1;
+            traffic[end].bytes += len(number);
+        }
+    }
+}
+
+fn reduce<T: Sendable>(
+    traffic: &mut [Traffic],
+    part: &impl Fn(usize) -> Result<T>,
+    combine: &impl Fn(T, T) -> T,
+) -> Result<Round> {
+    let parts = children(traffic, 0, part, combine)?;
+    let result = encode(&fold(part(0)?, &parts, combine)?);
+    (0..traffic.len()).for_each(|rank| count_children(traffic, rank, |_| result.len()));
+    Ok(Round { parts, result })
 }
 
 /// The messages that `rank` gets from below.
 fn children<T: Sendable>(
+    traffic: &mut [Traffic],
     rank: usize,
-    size: usize,
     part: &impl Fn(usize) -> Result<T>,
     combine: &impl Fn(T, T) -> T,
 ) -> Result<Vec<Vec<u8>>> {
-    let message =
-        |child| Ok(encode(&fold(part(child)?, &children(child, size, part, combine)?, combine)?));
-    Link::children_of(rank, size).map(message).collect()
+    let ranks = Link::children_of(rank, traffic.len());
+    let message = |child| {
+        Ok(encode(&fold(part(child)?, &children(traffic, child, part, combine)?, combine)?))
+    };
+    let messages: Vec<_> = ranks.map(message).collect::<Result<_>>()?;
+    count_children(traffic, rank, |number| messages[number].len());
+    Ok(messages)
 }
 
 fn fold<T: Sendable>(mine: T, parts: &[Vec<u8>], combine: &impl Fn(T, T) -> T) -> Result<T> {

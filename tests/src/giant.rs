@@ -14,6 +14,8 @@ use shardkeep_format::{
 };
 use shardkeep_store::{FileReader, FileWriter, Files, Medium, Store};
 
+use crate::agreement::Agreement;
+
 const STAGES: usize = 16;
 const TP: usize = 8;
 const LAYERS: usize = 126;
@@ -27,16 +29,27 @@ const SETTINGS: [(&str, f64); 10] = [("weight_decay", 0.1); 10];
 /// One rank's tensors, each with its path, shape and layout.
 type Tensors = Vec<([String; 2], Vec<usize>, Layout)>;
 
-/// As FSDP2 over tensor parallelism lays it out, with a mesh for each pipeline stage.
+/// How the ranks of each pipeline stage share its tensors.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Sharding {
+    /// As FSDP2 over tensor parallelism lays it out, with a mesh for each stage.
+    Rules,
+    /// The same shards, each given by its offset.
+    Boxes,
+    /// Each layer is flattened into one buffer, of which each rank has an equal range.
+    Fsdp1,
+}
+
 pub struct Job {
     pub size: usize,
+    sharding: Sharding,
     stages: Vec<Tensors>,
     seeds: Vec<[u64; 2]>,
 }
 
 impl Job {
     /// `size` is a multiple of 128.
-    pub fn new(size: usize) -> Self {
+    pub fn new(size: usize, sharding: Sharding) -> Self {
         let stage = |stage: usize| {
             let each = size / STAGES;
             let mesh = Mesh::new([("dp", each / TP), ("tp", TP)])
@@ -74,6 +87,7 @@ impl Job {
         };
         Self {
             size,
+            sharding,
             stages: (0..STAGES).map(stage).collect(),
             seeds: (0..size as u64).map(|it| [it, 0]).collect(),
         }
@@ -83,16 +97,45 @@ impl Job {
         &self.stages[rank * STAGES / self.size]
     }
 
+    /// The layout of each of the rank's tensors.
+    fn layouts(&self, rank: usize) -> Vec<Layout> {
+        let (tensors, each) = (self.tensors(rank), self.size / STAGES);
+        let len = |it: &(_, Vec<usize>, _)| it.1.iter().product::<usize>();
+        let is_same_layer = |a: &([String; 2], _, _), b: &([String; 2], _, _)| {
+            a.0[1].split('.').take(2).eq(b.0[1].split('.').take(2))
+        };
+        let flattened = |layer: &[_]| {
+            let weights = || layer.iter().step_by(3).map(len);
+            let (share, mut start) = (weights().sum::<usize>().div_ceil(each), 0);
+            let own = share * (rank % each)..share * (rank % each + 1);
+            Vec::from_iter(weights().flat_map(|len| {
+                let [first, last] =
+                    [own.start, own.end].map(|it| it.saturating_sub(start).min(len));
+                start += len;
+                std::iter::repeat_n(Layout::flat_range(first..last), 3)
+            }))
+        };
+        let listed = |(_, shape, layout): &(_, Vec<usize>, Layout)| {
+            Layout::boxes(layout.shard(shape, rank).unwrap().regions().cloned())
+        };
+        match self.sharding {
+            Sharding::Rules => tensors.iter().map(|it| it.2.clone()).collect(),
+            Sharding::Boxes => tensors.iter().map(listed).collect(),
+            Sharding::Fsdp1 => tensors.chunk_by(is_same_layer).flat_map(flattened).collect(),
+        }
+    }
+
     fn state(&self, rank: usize) -> State<'_> {
         let mut state = State::new();
-        for (path, shape, layout) in self.tensors(rank) {
+        for ((path, shape, _), layout) in self.tensors(rank).iter().zip(self.layouts(rank)) {
+            let dims = if self.sharding == Sharding::Fsdp1 { 1 } else { shape.len() };
             if path[0] == "model" {
                 state.tensor(["steps", &path[1]], &[0f32], [], Layout::whole());
                 state.value(["param_groups", &path[1]], &SETTINGS);
             }
             state.tensor(
                 path.clone(),
-                Buffer::from(&[0f32]).with_strides(vec![0; shape.len()]),
+                Buffer::from(&[0f32]).with_strides(vec![0; dims]),
                 shape,
                 layout,
             );
@@ -101,9 +144,8 @@ impl Job {
         state
     }
 
-    /// The catalog, and the time that rank 0 computes for it.
-    pub fn agree(&self) -> (Catalog, Duration) {
-        crate::agreement::simulate_agreement(self.size, |rank| self.state(rank).into()).unwrap()
+    pub fn agree<'a>(&'a self) -> Agreement<impl Fn(usize) -> shardkeep_core::State<'a>> {
+        Agreement::simulate(self.size, |rank| self.state(rank).into()).unwrap()
     }
 
     fn boxes(&self, rank: usize) -> impl Iterator<Item = (&[String; 2], &[usize], Region)> {

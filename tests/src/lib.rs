@@ -1,6 +1,7 @@
 //! What the whole-system tests share: a naive model, random layouts, and ways to start processes.
 
 pub mod agreement;
+pub mod allocations;
 pub mod below;
 pub mod bucket;
 pub mod cached_listings;

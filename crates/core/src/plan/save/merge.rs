@@ -6,6 +6,7 @@ use std::sync::Arc;
 use shardkeep_format::{DType, Key, KeyPath, Reason};
 use shardkeep_layout::{Dims, Distribution, Mesh, Region, Rule, describe_ranks};
 
+use super::boxes::BoxTable;
 use super::schemas::DistinctSchema;
 use crate::error::{Error, ErrorExt, Result, ensure};
 use crate::plan::schema::{Form, Hints, LeafSchema, Place};
@@ -52,8 +53,41 @@ impl MergedLeaf {
     }
 }
 
-/// What some ranks say about a leaf.
-type Declaration<'a> = (&'a [usize], &'a Form, &'a Hints);
+/// What some ranks say about a leaf, with their explicit boxes.
+type Declaration<'a> = (&'a [usize], &'a Form, &'a Hints, Option<&'a BoxTable>);
+
+/// Equal distributions are made once and shared, since one may list thousands of boxes.
+#[derive(Default)]
+struct Distributions {
+    all: HashSet<Arc<Distribution>>,
+    /// By the shape, and the tables that they were made from.
+    by_tables: HashMap<(Dims, Vec<*const BoxTable>), Arc<Distribution>>,
+}
+
+impl Distributions {
+    fn shared(&mut self, distribution: Distribution) -> Arc<Distribution> {
+        self.all.get(&distribution).cloned().unwrap_or_else(|| {
+            let distribution = Arc::new(distribution);
+            self.all.insert(distribution.clone());
+            distribution
+        })
+    }
+
+    fn of_boxes(
+        &mut self,
+        declarations: &[Declaration<'_>],
+        shape: &Dims,
+    ) -> Result<Arc<Distribution>> {
+        let tables = declarations.iter().map(|it| it.3.map(std::ptr::from_ref));
+        let key = tables.collect::<Option<_>>().map(|tables| (shape.clone(), tables));
+        if let Some(known) = key.as_ref().and_then(|key| self.by_tables.get(key)) {
+            return Ok(known.clone());
+        }
+        let distribution = self.shared(by_boxes(declarations, shape)?);
+        self.by_tables.extend(key.map(|key| (key, distribution.clone())));
+        Ok(distribution)
+    }
+}
 
 /// One axis over `ranks` of a job of `world_size`, which ascend.
 pub(super) fn line_over(ranks: &[usize], world_size: usize) -> Mesh {
@@ -69,8 +103,11 @@ pub(super) fn merge_leaves(
     let parents = parents(schemas);
     let (mut positions, mut declarations) =
         (HashMap::new(), Vec::<(&KeyPath, Vec<Declaration<'_>>)>::new());
-    for DistinctSchema { ranks, schema, .. } in schemas {
+    for DistinctSchema { ranks, schema, boxes } in schemas {
+        let mut tables = boxes.iter();
         for LeafSchema { path, form, hints } in &schema.leaves {
+            let has_boxes = matches!(form, Form::Tensor { place: Place::Boxes(_), .. });
+            let table = has_boxes.then(|| tables.next()).flatten();
             match parents.get(path.keys()) {
                 Some(_) if hints.is_empty => continue,
                 Some((others, below)) => {
@@ -88,10 +125,10 @@ pub(super) fn merge_leaves(
                 declarations.push((path, Vec::new()));
                 declarations.len() - 1
             });
-            declarations[position].1.push((ranks, form, hints));
+            declarations[position].1.push((ranks, form, hints, table));
         }
     }
-    let (mut rank_lists, mut distributions) = (HashMap::new(), HashSet::<Arc<Distribution>>::new());
+    let (mut rank_lists, mut distributions) = (HashMap::new(), Distributions::default());
     let mut leaves = Vec::<MergedLeaf>::with_capacity(declarations.len());
     for (path, declarations) in declarations {
         let schemas: Vec<_> = declarations.iter().map(|it| it.0[0]).collect();
@@ -100,14 +137,8 @@ pub(super) fn merge_leaves(
             ranks.sort_unstable();
             ranks.into()
         });
-        let mut form =
-            merge_leaf(&declarations, ranks, world_size).map_err(|error| error.about(path))?;
-        if let MergedForm::Tensor { distribution, .. } = &mut form {
-            match distributions.get(distribution) {
-                Some(known) => *distribution = known.clone(),
-                None => drop(distributions.insert(distribution.clone())),
-            }
-        }
+        let form = merge_leaf(&declarations, ranks, world_size, &mut distributions);
+        let form = form.map_err(|error| error.about(path))?;
         let hints = declarations[0].2;
         ensure!(
             hints.copy.is_none() || ranks.len() == 1,
@@ -145,13 +176,14 @@ fn merge_leaf(
     declarations: &[Declaration<'_>],
     ranks: &[usize],
     world_size: usize,
+    distributions: &mut Distributions,
 ) -> Result<MergedForm> {
     let first = declarations[0];
     if let Some(other) = declarations.iter().find(|it| !are_compatible(first.1, it.1)) {
         if declarations.iter().all(|it| it.2.is_undeclared) {
             return Ok(copies(declarations, true));
         }
-        let said = |(ranks, form, _): &Declaration<'_>| {
+        let said = |(ranks, form, ..): &Declaration<'_>| {
             format!("{} on {}", describe(form), describe_ranks(ranks))
         };
         let (first, other) = (said(&first), said(other));
@@ -166,14 +198,16 @@ fn merge_leaf(
     let is_uniform = declarations.iter().all(|it| it.1 == first.1);
     let distribution = match place {
         Place::Whole if is_uniform => {
-            Distribution::Rule(Rule::replicated(line_over(ranks, world_size)))
+            distributions.shared(Distribution::Rule(Rule::replicated(line_over(ranks, world_size))))
         }
-        Place::Rule(rule) if is_uniform => by_rule(rule, &shape, ranks, world_size)?,
-        _ => by_boxes(declarations, &shape)?,
+        Place::Rule(rule) if is_uniform => {
+            distributions.shared(by_rule(rule, &shape, ranks, world_size)?)
+        }
+        _ => distributions.of_boxes(declarations, &shape)?,
     };
     let is_declared =
         declarations.iter().all(|it| matches!(it.1, Form::Tensor { place: Place::Rule(_), .. }));
-    Ok(MergedForm::Tensor { dtype, shape, distribution: Arc::new(distribution), is_declared })
+    Ok(MergedForm::Tensor { dtype, shape, distribution, is_declared })
 }
 
 fn are_compatible(a: &Form, b: &Form) -> bool {
@@ -200,7 +234,7 @@ fn describe(form: &Form) -> String {
 
 fn copies(declarations: &[Declaration<'_>], has_diverged: bool) -> MergedForm {
     let mut copies = BTreeMap::<_, Vec<usize>>::new();
-    for (ranks, form, _) in declarations {
+    for (ranks, form, ..) in declarations {
         if let Form::Tensor { dtype, shape, .. } = form {
             copies.entry((*dtype, shape.clone())).or_default().extend(*ranks);
         }
@@ -235,11 +269,12 @@ fn by_rule(
 
 fn by_boxes(declarations: &[Declaration<'_>], shape: &[usize]) -> Result<Distribution> {
     let mut boxes: Vec<(usize, Region)> = Vec::new();
-    for (ranks, form, _) in declarations {
+    for (ranks, form, _, table) in declarations {
         let Form::Tensor { place, .. } = form else { continue };
+        boxes.extend(table.iter().copied().flatten().cloned());
         for &rank in *ranks {
             let regions = match place {
-                Place::Boxes(regions) => regions.clone(),
+                Place::Boxes(_) => break,
                 Place::Rule(rule) => Distribution::Rule(rule.clone())
                     .held(shape, rank)
                     .into_iter()

@@ -1,6 +1,7 @@
 //! The plan for storing all ranks' leaves.
 
 mod attributes;
+mod boxes;
 mod catalog;
 mod files;
 mod merge;

@@ -1,11 +1,13 @@
 //! Collecting the ranks' schemas, of which equal ones are sent only once.
 
-use std::collections::HashMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
-use shardkeep_format::{DType, KeyPath};
+use shardkeep_format::{DType, KeyPath, checksum};
 use shardkeep_layout::Dims;
 
+use super::boxes::BoxTables;
 use crate::encoding::{decode, encode};
 use crate::error::{Error, ErrorExt, Result};
 use crate::plan::schema::{Form, Hints, LeafSchema, Place, Schema};
@@ -13,12 +15,22 @@ use crate::plan::schema::{Form, Hints, LeafSchema, Place, Schema};
 /// Each distinct encoded schema, with the ranks that have it. Equal ones merge on the way to rank
 /// 0, so a regular layout costs the same at any world size.
 #[derive(Serialize, Deserialize)]
-pub struct Schemas(Vec<(Vec<u8>, Vec<usize>)>);
+pub struct Schemas(BTreeMap<u128, EncodedSchema>);
+
+#[derive(Serialize, Deserialize)]
+struct EncodedSchema {
+    /// It says which leaves have explicit boxes, and leaves those out.
+    bytes: Vec<u8>,
+    ranks: Vec<usize>,
+    boxes: BoxTables,
+}
 
 pub(super) struct DistinctSchema {
     /// The ranks that have it, ascending.
     pub(super) ranks: Vec<usize>,
+    /// Its explicit boxes are empty, and are in `boxes`.
     pub(super) schema: Schema,
+    pub(super) boxes: BoxTables,
 }
 
 /// A form whose place is a position in a table, since a place may list thousands of ranks.
@@ -31,10 +43,18 @@ enum ShortForm {
 impl Schemas {
     pub fn of(Schema { leaves, attributes }: &Schema, rank: usize) -> Self {
         let (mut places, mut positions, mut last) = (Vec::<&Place>::new(), HashMap::new(), 0);
+        let (unlisted, mut listed) = (Place::Boxes(Vec::new()), Vec::new());
         let leaves = Vec::from_iter(leaves.iter().map(|LeafSchema { path, form, hints }| {
             let form = match form {
                 &Form::Value { is_per_rank } => ShortForm::Value { is_per_rank },
                 Form::Tensor { dtype, shape, place } => {
+                    let place = match place {
+                        Place::Boxes(boxes) => {
+                            listed.push(&boxes[..]);
+                            &unlisted
+                        }
+                        other => other,
+                    };
                     if places.get(last) != Some(&place) {
                         last = *positions.entry(place).or_insert(places.len());
                         places.extend((last == places.len()).then_some(place));
@@ -44,16 +64,19 @@ impl Schemas {
             };
             (path, form, hints)
         }));
-        Self(vec![(encode(&(places, leaves, attributes)), vec![rank])])
+        let (bytes, boxes) =
+            (encode(&(places, leaves, attributes)), BoxTables::of(listed.into_iter(), rank));
+        Self([(checksum(&bytes), EncodedSchema { bytes, ranks: vec![rank], boxes })].into())
     }
 
     pub fn merge(mut self, other: Self) -> Self {
-        // A job has few regular schemas. With explicit boxes each rank has its own, and searching is a waste.
-        const SEARCHED: usize = 256;
-        for (schema, ranks) in other.0 {
-            match self.0.iter_mut().take(SEARCHED).find(|distinct| distinct.0 == schema) {
-                Some(distinct) => distinct.1.extend(ranks),
-                None => self.0.push((schema, ranks)),
+        for (digest, schema) in other.0 {
+            match self.0.entry(digest) {
+                Entry::Vacant(entry) => drop(entry.insert(schema)),
+                Entry::Occupied(mut equal) => {
+                    equal.get_mut().ranks.extend(schema.ranks);
+                    equal.get_mut().boxes.extend(schema.boxes);
+                }
             }
         }
         self
@@ -61,10 +84,10 @@ impl Schemas {
 
     /// By their lowest ranks.
     pub(super) fn decode(self) -> Result<Vec<DistinctSchema>> {
-        let distinct = |(schema, mut ranks): (Vec<u8>, Vec<usize>)| {
+        let distinct = |EncodedSchema { bytes, mut ranks, boxes }| {
             ranks.sort_unstable();
             let (places, leaves, attributes): (Vec<Place>, Vec<(KeyPath, ShortForm, Hints)>, _) =
-                decode(&schema)?;
+                decode(&bytes)?;
             let declared = |(path, form, hints)| {
                 let form = match form {
                     ShortForm::Value { is_per_rank } => Form::Value { is_per_rank },
@@ -76,10 +99,10 @@ impl Schemas {
             };
             let leaves = leaves.into_iter().map(declared).collect::<Option<_>>();
             let leaves = leaves.ok_or_else(|| Error::invalid("a rank's schema is malformed"))?;
-            Ok(DistinctSchema { ranks, schema: Schema { leaves, attributes } })
+            Ok(DistinctSchema { ranks, schema: Schema { leaves, attributes }, boxes })
         };
         let mut schemas =
-            self.0.into_iter().map(distinct).collect::<Result<Vec<DistinctSchema>>>()?;
+            self.0.into_values().map(distinct).collect::<Result<Vec<DistinctSchema>>>()?;
         schemas.sort_by_key(|distinct| distinct.ranks[0]);
         Ok(schemas)
     }

@@ -23,7 +23,7 @@ impl From<prost::DecodeError> for FormatError {
     }
 }
 
-pub(crate) type Result<T> = std::result::Result<T, FormatError>;
+pub(crate) type Result<T, E = FormatError> = std::result::Result<T, E>;
 
 pub(crate) fn invalid(message: impl Into<String>) -> FormatError {
     FormatError::Invalid(message.into())

@@ -27,5 +27,7 @@ pub use index::{Chunk, ChunkIndex, ChunkKey, DataFile, MAX_INDEX_BYTES};
 pub use manifest::{Commit, Manifest, SaveId, Summary};
 pub use number::{can_cast, cast, to_complex};
 pub use path::{Key, KeyPath, MAX_PATH_KEYS, check_tree, printable};
-pub use value::{MAX_VALUE_BYTES, MAX_VALUE_DEPTH, Value, de::from_value, ser::to_value};
+pub use value::{
+    Container, MAX_VALUE_BYTES, MAX_VALUE_DEPTH, Value, ValueEncoder, de::from_value, ser::to_value,
+};
 pub use wire::{MAX_MANIFEST_BYTES, VERSION};

@@ -69,7 +69,7 @@ mod _native {
         report::{Pending, ls, report_text},
         run_command, shield_worker,
         tree::read,
-        value::Slot,
+        value::{Slot, outline},
     };
 
     #[pymodule_init]

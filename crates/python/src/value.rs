@@ -4,8 +4,10 @@ use num_bigint::BigInt;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use shardkeep_format::{MAX_VALUE_DEPTH, Value};
+use pyo3::types::{
+    PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple,
+};
+use shardkeep_format::{Container, FormatError, MAX_VALUE_DEPTH, Value, ValueEncoder};
 
 use crate::call;
 
@@ -22,7 +24,8 @@ impl Slot {
 
     #[staticmethod]
     fn of(value: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self(shardkeep_core::Slot::of(from_python(value, 0)?)))
+        let encoded = encode(value, usize::MAX)?.map(|(bytes, digest)| (bytes.into(), digest));
+        Ok(Self(shardkeep_core::Slot::of(encoded.map_err(Into::into))))
     }
 
     /// Equal for equal values.
@@ -44,36 +47,98 @@ fn signed(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     options.set_item("signed", true).map(|()| options)
 }
 
-fn from_python(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
-    if depth > MAX_VALUE_DEPTH {
-        return Err(PyTypeError::new_err("it is nested too deeply, or contains itself"));
+/// A copy of a plain value as a load would give it, but without its long texts and bytes.
+#[pyfunction]
+pub(crate) fn outline(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    let outline = encode(value, 1 << 16)?.and_then(|(bytes, _)| Value::decode(&bytes));
+    to_python(value.py(), &outline.unwrap_or(Value::None))
+}
+
+enum Failure {
+    /// It is no plain value.
+    Raised(PyErr),
+    /// It is one, but cannot be stored.
+    Refused(FormatError),
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self::Raised(error)
     }
-    let inner = |item: Bound<'_, PyAny>| from_python(&item, depth + 1);
-    Ok(if value.is_none() {
-        Value::None
+}
+
+impl From<FormatError> for Failure {
+    fn from(error: FormatError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+fn encode(
+    value: &Bound<'_, PyAny>,
+    longest: usize,
+) -> PyResult<Result<(Vec<u8>, u128), FormatError>> {
+    match ValueEncoder::encode(|encoder| write(encoder, value, longest, 0)) {
+        Ok(encoded) => Ok(Ok(encoded)),
+        Err(Failure::Refused(error)) => Ok(Err(error)),
+        Err(Failure::Raised(error)) => Err(error),
+    }
+}
+
+/// Texts and bytes of more than `longest` bytes are left empty, except in keys.
+fn write(
+    encoder: &mut ValueEncoder,
+    value: &Bound<'_, PyAny>,
+    longest: usize,
+    depth: usize,
+) -> Result<u128, Failure> {
+    let check_depth = |is_empty: bool| match depth < MAX_VALUE_DEPTH || is_empty {
+        true => Ok(()),
+        false => Err(PyTypeError::new_err("it is nested too deeply, or contains itself")),
+    };
+    let inner = |encoder: &mut _, item: Bound<'_, PyAny>| write(encoder, &item, longest, depth + 1);
+    let data = |encoder: &mut ValueEncoder, bytes: &[u8]| {
+        Ok(encoder.data(if bytes.len() > longest { &[] } else { bytes }))
+    };
+    if value.is_none() {
+        Ok(encoder.value(&Value::None)?)
     } else if let Ok(flag) = value.cast_exact::<PyBool>() {
-        Value::Bool(flag.is_true())
+        Ok(encoder.value(&Value::Bool(flag.is_true()))?)
     } else if value.is_exact_instance_of::<PyInt>() {
-        Value::Int(value.extract::<i64>().map(BigInt::from).or_else(|_| big_integer(value))?)
+        let number = value.extract::<i64>().map(BigInt::from).or_else(|_| big_integer(value))?;
+        Ok(encoder.value(&Value::Int(number))?)
     } else if let Ok(number) = value.cast_exact::<PyFloat>() {
-        Value::F64(number.value().to_bits())
+        Ok(encoder.value(&Value::F64(number.value().to_bits()))?)
     } else if let Ok(Ok(text)) = value.cast_exact::<PyString>().map(|it| it.to_str()) {
-        Value::Text(text.to_owned())
+        Ok(encoder.text(if text.len() > longest { "" } else { text }))
     } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
-        Value::Bytes(bytes.as_bytes().to_vec())
+        data(encoder, bytes.as_bytes())
+    } else if let Ok(bytes) = value.cast_exact::<PyByteArray>() {
+        check_depth(false)?;
+        // SAFETY: no Python code runs while the bytes are borrowed, so nothing can resize them.
+        encoder.tagged("bytearray", |encoder| data(encoder, unsafe { bytes.as_bytes() }))
     } else if let Ok(list) = value.cast_exact::<PyList>() {
-        Value::List(list.iter().map(inner).collect::<PyResult<_>>()?)
+        check_depth(list.is_empty())?;
+        encoder.container(Container::List, list, inner)
     } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-        Value::Tuple(tuple.iter().map(inner).collect::<PyResult<_>>()?)
+        check_depth(tuple.is_empty())?;
+        encoder.container(Container::Tuple, tuple, inner)
     } else if let Ok(map) = value.cast_exact::<PyDict>() {
+        check_depth(map.is_empty())?;
         // A copy, because converting an item runs Python code, which lets other threads change it.
-        let entries = map.copy()?.into_iter().map(|(key, item)| Ok((inner(key)?, inner(item)?)));
-        Value::Map(entries.collect::<PyResult<_>>()?)
+        let items =
+            map.copy()?.into_iter().flat_map(|(key, item)| [(key, usize::MAX), (item, longest)]);
+        encoder.container(Container::Map, items, |encoder, (item, longest)| {
+            write(encoder, &item, longest, depth + 1)
+        })
     } else {
+        check_depth(false)?;
         let (tag, plain): (Option<String>, _) =
             helpers(value.py())?.call_method1("simplify", (value,))?.extract()?;
-        tag.into_iter().fold(inner(plain)?, |value, tag| Value::Tagged(tag, value.into()))
-    })
+        match tag {
+            Some(tag) => encoder.tagged(&tag, |encoder| inner(encoder, plain)),
+            None => inner(encoder, plain),
+        }
+    }
 }
 
 fn big_integer(number: &Bound<'_, PyAny>) -> PyResult<BigInt> {

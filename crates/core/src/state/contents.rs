@@ -53,7 +53,11 @@ impl State<'_> {
             data.push(bytes);
         }
         let attributes = self.attributes.iter().map(|(path, name, value)| {
-            Ok((path.clone(), name.clone(), value.encoded().map_err(|error| error.about(path))?.0))
+            Ok((
+                path.clone(),
+                name.clone(),
+                value.encoded().map_err(|error| error.about(path))?.0.to_vec(),
+            ))
         });
         let schema = Schema { leaves, attributes: attributes.collect::<Result<_>>()? };
         Ok(Contents { schema, data, metadata: self.metadata.clone(), notes: self.notes.clone() })

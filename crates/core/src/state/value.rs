@@ -1,23 +1,25 @@
 //! Plain values: borrowed from a Rust program, or in a slot that a binding shares.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shardkeep_format::{Value, from_value, to_value};
+use shardkeep_format::{Value, ValueEncoder, from_value, to_value};
 
 use crate::error::{Error, ErrorExt, Result};
 
 /// A value's bytes, and their digest, in which the order of a map's keys does not count.
-pub type Encoded = (Vec<u8>, u128);
+pub type Encoded = (Arc<Vec<u8>>, u128);
 
 #[doc(hidden)]
 pub trait Readable: Sync {
     fn get(&self) -> Result<Value>;
 
     fn encode(&self) -> Result<Encoded> {
-        self.get().and_then(|value| Ok((value.encode()?, value.digest())))
+        let value = self.get()?;
+        let (bytes, digest) = ValueEncoder::encode(|encoder| encoder.value(&value))?;
+        Ok((Arc::new(bytes), digest))
     }
 }
 
@@ -77,16 +79,17 @@ impl ValueAccess<'_> {
 pub struct Slot {
     value: Arc<Mutex<Option<Value>>>,
     /// A value to save may stand under many names, as an optimizer's settings do.
-    encoded: Arc<OnceLock<Result<Encoded>>>,
+    encoded: Option<Result<Encoded>>,
 }
 
 impl Slot {
-    pub fn of(value: Value) -> Self {
-        Self { value: Arc::new(Mutex::new(Some(value))), encoded: Arc::default() }
+    /// A value to save, or why it cannot be stored, which a save reports with the value's name.
+    pub fn of(encoded: Result<Encoded>) -> Self {
+        Self { value: Arc::default(), encoded: Some(encoded) }
     }
 
     pub fn encoded(&self) -> Result<Encoded> {
-        self.encoded.get_or_init(|| self.encode()).clone()
+        self.encoded.clone().unwrap_or_else(|| self.encode())
     }
 
     pub fn take(&self) -> Option<Value> {

@@ -65,7 +65,7 @@ fn one_plan_serves_calls_with_different_values() {
     let plans = [0, 1].map(|rank| save_plan(rank, 2, leaves).unwrap());
     for step in [100u64, 200] {
         let value = Value::Int(step.into());
-        let encoded = (value.encode().unwrap(), value.digest());
+        let encoded = (value.encode().unwrap().into(), value.digest());
         let [first, second] = [0, 1].map(|rank| {
             plans[rank].announce((rank, &plans[rank].own), |_| Some(&encoded), &[false])
         });

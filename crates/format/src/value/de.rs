@@ -3,7 +3,7 @@
 use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
 
-use super::Value;
+use super::tree::Value;
 use crate::error::{FormatError, Result, ensure, invalid};
 use crate::path::printable;
 

@@ -5,7 +5,7 @@
 
 use serde::ser::{self, Serialize};
 
-use super::{Value, check_depth};
+use super::tree::{Value, check_depth};
 use crate::error::{FormatError, Result, invalid};
 
 /// The value of `item`.

@@ -1,6 +1,7 @@
 //! What all ranks hold, merged from their schemas.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::{Attribute, Reason};
@@ -68,7 +69,7 @@ impl SavePlan {
     pub fn announce<'v>(
         &self,
         (rank, own): (usize, &[Option<usize>]),
-        value: impl Fn(usize) -> Option<&'v (Vec<u8>, u128)>,
+        value: impl Fn(usize) -> Option<&'v (Arc<Vec<u8>>, u128)>,
         differs: &[bool],
     ) -> Vec<Announcement> {
         let announce = |(position, leaf): (usize, &MergedLeaf)| {
@@ -76,7 +77,7 @@ impl SavePlan {
             let (encoded, digest) = value(own[position]?)?;
             let value = match is_per_rank || differs[position] {
                 false if leaf.ranks[0] != rank => return None,
-                false if encoded.len() <= MAX_INLINE_BYTES => Announced::Inline(encoded.clone()),
+                false if encoded.len() <= MAX_INLINE_BYTES => Announced::Inline(encoded.to_vec()),
                 _ => Announced::Stored { len: encoded.len(), digest: *digest },
             };
             Some(Announcement { leaf: position, rank, value })

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._native import Slot
+from .._native import Slot, outline
 from .._ranks.connection import Ranks
 from .attributes import EMPTY
 from .key_orders import KEY_ORDERS, orders_of
@@ -67,7 +67,7 @@ class Saver(Walk):
         if (slot := plain(item)) is None:
             return False
         self.value(slot, spot, is_empty=is_empty)
-        if self.leaves.ranks.size > 1 and (orders := orders_of(Slot.of(item).take(None))):
+        if self.leaves.ranks.size > 1 and (orders := orders_of(outline(item))):
             self.attribute(spot, KEY_ORDERS, orders)
         return True
 

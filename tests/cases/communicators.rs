@@ -11,14 +11,14 @@ use shardkeep_tests::{assert_says, conformance, scratch};
 
 use crate::RANK;
 
-fn each<T: Send>(ranks: Vec<Channel>, rank: impl Fn(Channel) -> T + Sync) -> Vec<T> {
+pub fn each<T: Send>(ranks: Vec<Channel>, rank: impl Fn(Channel) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = ranks.into_iter().map(|comm| scope.spawn(|| rank(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
 
-fn listening(size: usize) -> (Vec<Listening>, Vec<SocketAddr>) {
+pub fn listening(size: usize) -> (Vec<Listening>, Vec<SocketAddr>) {
     let ranks =
         Vec::from_iter((0..size).map(|_| Listening::at(Ipv4Addr::LOCALHOST.into()).unwrap()));
     let addresses = ranks.iter().map(|it| it.address().unwrap()).collect();

@@ -8,6 +8,7 @@ mod convert;
 mod draw;
 mod examples;
 mod inspect;
+mod launch;
 mod output;
 mod progress;
 mod runs;
@@ -17,9 +18,11 @@ mod snapshot;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind::BrokenPipe, Write};
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
+use shardkeep_comm::Launch;
 use shardkeep_core::{Call, Communicator, Error, ErrorExt, ErrorKind, GivenPath, Result, Settings};
 
 use arguments::{Arguments, Command};
@@ -30,6 +33,14 @@ const FAILURE: u8 = 2;
 
 /// Runs a command line, whose first word is the program's name. Returns the exit status.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+    run_with(words, launch::connect)
+}
+
+/// As [`run`]. Under a launcher, `connect` gives the ranks' communicator within a timeout.
+pub fn run_with(
+    words: impl IntoIterator<Item = OsString>,
+    connect: impl FnOnce(Launch, Duration) -> Result<Communicator>,
+) -> u8 {
     let mut arguments = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments,
         Err(error) => {
@@ -37,7 +48,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { FAILURE } else { 0 };
         }
     };
-    let comm = match connect(arguments.alone) {
+    let comm = match launch::communicator(arguments.alone, arguments.timeout, connect) {
         Ok(comm) => comm,
         Err(error) => return fail(&error),
     };
@@ -55,19 +66,6 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let settings = Settings { timeout: arguments.timeout, ..Settings::default() };
     Call::open(&comm.channel, &settings, "an exit").ok();
     status
-}
-
-fn connect(alone: bool) -> Result<Communicator> {
-    match shardkeep_comm::launched_size().filter(|&size| size > 1 && !alone) {
-        None => Ok(Communicator::solo()),
-        #[cfg(feature = "mpi")]
-        Some(_) => Ok(Communicator::new(shardkeep_comm::Channel::mpi()?)),
-        #[cfg(not(feature = "mpi"))]
-        Some(size) => Err(Error::invalid(format!(
-            "this build has no MPI, so the {size} ranks that were launched cannot share the work; \
-             run it once, with --alone if it is inside a job, or build it with the mpi feature"
-        ))),
-    }
 }
 
 fn execute(comm: &Communicator, arguments: &mut Arguments) -> Result<Output> {

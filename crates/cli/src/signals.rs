@@ -57,3 +57,9 @@ pub(crate) fn end_if_caught() {
         }
     }
 }
+
+/// Ends the process without its exit handlers, which might wait for another thread.
+pub(crate) fn exit_at_once(status: i32) -> ! {
+    // SAFETY: the call takes a plain number, and does not return.
+    unsafe { libc::_exit(status) }
+}

@@ -5,10 +5,10 @@
 
 mod channel;
 mod error;
+mod heartbeats;
 mod interrupt;
 mod launcher;
 mod link;
-#[cfg(feature = "mpi")]
 mod mpi;
 mod multiplexer;
 mod tcp;
@@ -17,10 +17,10 @@ mod transport;
 
 pub use channel::Channel;
 pub use error::CommError;
+pub use heartbeats::Heartbeats;
 pub use interrupt::{is_interrupted, set_interrupt};
-pub use launcher::launched_size;
+pub use launcher::Launch;
 pub use link::{Backoff, Link};
-#[cfg(feature = "mpi")]
-pub use mpi::before_mpi_ends;
+pub use mpi::{MpiConstants, MpiHandle, MpiLibrary, before_mpi_ends};
 pub use tcp::{Listening, Token};
 pub use transport::{OutgoingMessage, Transport};

@@ -6,12 +6,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::error::{CommError, Result};
+use crate::heartbeats::Heartbeats;
 use crate::interrupt::is_interrupted;
 use crate::multiplexer::{Kind, Message, Multiplexer};
 
@@ -33,10 +34,11 @@ pub struct Link {
     last_heard: HashMap<usize, Instant>,
     /// The first round that each departed rank will miss.
     departed: HashMap<usize, u64>,
-    last_heartbeat: Instant,
+    heartbeats: Heartbeats,
     /// Deadlines are counted from this time at the earliest.
     renewed: Instant,
-    in_flight: Arc<()>,
+    /// The receiver of each message that the transport may still be sending.
+    in_flight: Vec<(usize, Weak<()>)>,
     broken: Option<CommError>,
 }
 
@@ -48,6 +50,7 @@ impl Link {
         Self {
             rank,
             size,
+            heartbeats: Heartbeats::new(shared.clone(), id, Self::neighbours_of(rank, size)),
             multiplexer: shared,
             id,
             round: 0,
@@ -56,15 +59,15 @@ impl Link {
             direct: VecDeque::new(),
             last_heard: HashMap::new(),
             departed: HashMap::new(),
-            last_heartbeat: Instant::now(),
             renewed: Instant::now(),
-            in_flight: Arc::new(()),
+            in_flight: Vec::new(),
             broken: None,
         }
     }
 
     pub(crate) fn begin(&mut self, timeout: Duration) -> Result<()> {
         self.timeout = timeout;
+        self.heartbeats.set_timeout(timeout);
         let unusable =
             |error| CommError(format!("the communicator broke in an earlier call: {error}"));
         self.broken.as_ref().map(unusable).map_or(Ok(()), Err)
@@ -103,28 +106,35 @@ impl Link {
         let since = Instant::now();
         let parts = self.children().map(|child| self.wait(child, Kind::Up, since, serve));
         let mut result = merge(parts.collect::<Result<_>>()?);
-        if let Some(parent) = self.parent() {
+        if let Some(parent) = Self::parent_of(self.rank) {
             self.post(parent, Kind::Up, result)?;
             result = self.wait(parent, Kind::Down, Instant::now(), serve)?;
         }
         for child in self.children() {
             self.post(child, Kind::Down, result.clone())?;
         }
-        // The caller may not poll again for hours, and a large message only moves while we poll.
-        let (since, mut backoff) = (Instant::now(), Backoff::default());
-        while self.unsent() > 0 {
-            if since.elapsed() > self.timeout {
-                let reason = format!("a neighbour of rank {} stopped receiving", self.rank);
-                return Err(self.abort(reason));
-            }
-            let heard = self.poll()?;
-            if self.unsent() > 0 {
-                backoff.pause(heard);
-            }
-        }
+        self.finish_sending()?;
         self.round += 1;
         self.direct.retain(|message| message.round >= self.round);
         Ok(result)
+    }
+
+    /// The caller may not poll again for hours, and over MPI a large message only moves while we poll.
+    fn finish_sending(&mut self) -> Result<()> {
+        let (since, mut backoff) = (Instant::now(), Backoff::default());
+        while self.unsent() > 0 {
+            // The result counts, even if a rank that already has it has since broken the channel.
+            let Ok(heard) = self.poll() else { break };
+            if self.unsent() > 0 {
+                let peer = self.in_flight[0].0;
+                if since.elapsed() > self.timeout {
+                    return Err(self.abort(format!("rank {peer} {}", self.silence_of(peer))));
+                }
+                self.heartbeat();
+                backoff.pause(heard);
+            }
+        }
+        Ok(())
     }
 
     /// Starts sending to one rank, which must take the message before the next collective ends.
@@ -139,8 +149,9 @@ impl Link {
     }
 
     /// The number of messages that are still in flight.
-    pub fn unsent(&self) -> usize {
-        Arc::strong_count(&self.in_flight) - 1
+    pub fn unsent(&mut self) -> usize {
+        self.in_flight.retain(|message| message.1.strong_count() > 0);
+        self.in_flight.len()
     }
 
     /// Advances transfers. Returns whether anything but heartbeats arrived.
@@ -173,10 +184,12 @@ impl Link {
 
     /// Renews this rank's deadline with its neighbours. Call it often: it limits its own rate.
     pub fn heartbeat(&mut self) {
-        if self.last_heartbeat.elapsed() >= (self.timeout / 8).min(Duration::from_secs(1)) {
-            self.last_heartbeat = Instant::now();
-            self.tell_neighbours(Kind::Heartbeat, &[]);
-        }
+        self.heartbeats.send();
+    }
+
+    /// For sending heartbeats from code that does not have the link.
+    pub fn heartbeats(&self) -> Heartbeats {
+        self.heartbeats.clone()
     }
 
     /// Starts every deadline again.
@@ -191,19 +204,27 @@ impl Link {
         let reason = if self.departed.get(&peer).is_some_and(|&round| round <= self.round) {
             "left the job without making this call".to_owned()
         } else if self.multiplexer.lock().has_lost(self.id, peer) {
-            "has died, or its connection broke".to_owned()
+            "has died, or a firewall rejects connections to it".to_owned()
         } else if last_heard.elapsed() > self.timeout {
-            let timeout = self.timeout;
-            format!("was silent for {timeout:?}: it is dead or stuck, or did not make this call")
+            self.silence_of(peer)
         } else {
             return Ok(());
         };
         Err(self.abort(format!("rank {peer} {reason}")))
     }
 
+    fn silence_of(&self, peer: usize) -> String {
+        let (timeout, problem) =
+            (self.timeout, self.multiplexer.lock().transport.problem_with(peer));
+        let problem = problem.map_or(String::new(), |it| format!("; {it}"));
+        format!(
+            "was silent for {timeout:?}: it is dead or stuck, or did not make this call{problem}"
+        )
+    }
+
     /// As `check`, for the ranks whose heartbeats this one hears.
     pub fn check_neighbours(&mut self, since: Instant) -> Result<()> {
-        self.children().chain(self.parent()).try_for_each(|peer| self.check(peer, since))
+        Self::neighbours_of(self.rank, self.size).try_for_each(|peer| self.check(peer, since))
     }
 
     /// Breaks the channel on every rank.
@@ -215,8 +236,8 @@ impl Link {
         self.broken.get_or_insert(CommError(reason)).clone()
     }
 
-    fn parent(&self) -> Option<usize> {
-        self.rank.checked_sub(1).map(|before| before / FAN_OUT)
+    fn parent_of(rank: usize) -> Option<usize> {
+        rank.checked_sub(1).map(|before| before / FAN_OUT)
     }
 
     fn children(&self) -> std::ops::Range<usize> {
@@ -227,6 +248,11 @@ impl Link {
     pub fn children_of(rank: usize, size: usize) -> std::ops::Range<usize> {
         let first = rank * FAN_OUT + 1;
         first..(first + FAN_OUT).min(size)
+    }
+
+    /// The ranks that `rank` exchanges collectives and heartbeats with.
+    pub fn neighbours_of(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+        Self::children_of(rank, size).chain(Self::parent_of(rank))
     }
 
     fn wait(
@@ -258,14 +284,17 @@ impl Link {
 
     fn post(&mut self, peer: usize, kind: Kind, body: Vec<u8>) -> Result<()> {
         let message = Message { peer, kind, round: self.round, body };
-        let sent = self.multiplexer.lock().send(self.id, message, Some(self.in_flight.clone()));
+        let in_flight = Arc::new(());
+        self.unsent();
+        self.in_flight.push((peer, Arc::downgrade(&in_flight)));
+        let sent = self.multiplexer.lock().send(self.id, message, Some(in_flight));
         sent.map_err(|error| self.abort(error.0))
     }
 
     /// Ignores failures to send, since such a neighbour finds out by its own deadline.
     fn tell_neighbours(&self, kind: Kind, body: &[u8]) {
         let mut multiplexer = self.multiplexer.lock();
-        for peer in self.children().chain(self.parent()) {
+        for peer in Self::neighbours_of(self.rank, self.size) {
             let message = Message { peer, kind, round: self.round, body: body.to_vec() };
             multiplexer.send(self.id, message, None).ok();
         }

@@ -78,10 +78,19 @@ impl Multiplexer {
             }
             return Ok(message);
         }
+        self.poll_for(Some(channel))
+    }
+
+    /// Advances transfers, and keeps what arrives for its channel. A failure recurs at the next use.
+    pub(crate) fn advance(&mut self) {
+        self.poll_for(None).ok();
+    }
+
+    fn poll_for(&mut self, channel: Option<u64>) -> Result<Option<Message>> {
         while let Some((peer, bytes)) = self.transport.poll()? {
             let malformed = || CommError(format!("rank {peer} sent a malformed message"));
             match parse(peer, bytes).ok_or_else(malformed)? {
-                (to, message) if to == channel => return Ok(Some(message)),
+                (to, message) if Some(to) == channel => return Ok(Some(message)),
                 (to, message) => self.queued.entry(to).or_default().push_back(message),
             }
         }

@@ -17,9 +17,14 @@ pub trait Transport: Send {
         true
     }
 
-    /// Whether `peer` has disconnected, and `poll` has returned all of its messages.
+    /// Whether `peer` has gone, and `poll` has returned all of its messages.
     fn has_lost(&self, _peer: usize) -> bool {
         false
+    }
+
+    /// What has gone wrong in reaching `peer`, which may explain why it is silent.
+    fn problem_with(&self, _peer: usize) -> Option<String> {
+        None
     }
 
     /// Says that some rank has failed, so that shutting down must not wait for the others.
@@ -30,7 +35,7 @@ pub trait Transport: Send {
 pub struct OutgoingMessage {
     /// The message, of at most [`OutgoingMessage::MAX_BYTES`].
     pub bytes: Vec<u8>,
-    /// The sender counts these references to know how many of its messages are in flight.
+    /// The sender has a weak reference to this, which tells it that the message is in flight.
     pub(crate) _in_flight: Option<Arc<()>>,
 }
 

@@ -1,15 +1,12 @@
 //! A rank's connection to the others, with the collective calls as its methods.
 
-use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
-use shardkeep_comm::Token;
-use shardkeep_core::{
-    Call, Destination, Error, ErrorExt, ErrorKind, ExchangeSource, Result, State,
-};
+use shardkeep_comm::Channel;
+use shardkeep_core::{Destination, Error, ErrorExt, ErrorKind, ExchangeSource, Result, State};
 
 use crate::leaves::Description;
 use crate::offers::Loader;
@@ -17,42 +14,6 @@ use crate::open::Open;
 use crate::options::Options;
 use crate::report::{Pending, Report};
 use crate::{call, tree};
-
-#[pyclass(frozen, module = "shardkeep._native")]
-pub(crate) struct Listening(
-    Mutex<Option<shardkeep_comm::Listening>>,
-    #[pyo3(get, name = "address")] String,
-);
-
-#[pymethods]
-impl Listening {
-    #[new]
-    fn new(host: &str) -> PyResult<Self> {
-        let listening = shardkeep_comm::Listening::at(host.parse::<IpAddr>()?)?;
-        let address = listening.address()?.to_string();
-        Ok(Self(Mutex::new(Some(listening)), address))
-    }
-
-    /// Collective. It waits for all ranks, so that each is connected to its neighbours in the tree.
-    fn join(
-        &self,
-        py: Python<'_>,
-        rank: usize,
-        addresses: Vec<String>,
-        token: Token,
-        options: &Options,
-    ) -> PyResult<Communicator> {
-        let addresses =
-            addresses.iter().map(|it| it.parse::<SocketAddr>()).collect::<Result<_, _>>()?;
-        let listening =
-            self.0.lock().take().ok_or_else(|| call::invalid(py, "it has joined already"))?;
-        call::run(py, || {
-            let comm = shardkeep_core::Communicator::new(listening.join(rank, addresses, token));
-            Call::open(&comm.channel, &options.0, "a greeting")?;
-            Ok(Communicator::new(comm))
-        })
-    }
-}
 
 #[pyclass(frozen, module = "shardkeep._native")]
 pub(crate) struct Communicator {
@@ -66,19 +27,36 @@ impl Communicator {
         Self { rank: comm.rank(), comm: Open::new(comm), is_broken: AtomicBool::new(false) }
     }
 
+    pub(crate) fn on(channel: Channel) -> Self {
+        Self::new(shardkeep_core::Communicator::new(channel))
+    }
+
+    /// For a caller that makes its own calls, and then says whether they broke the connection.
+    pub(crate) fn lend(&self) -> Result<shardkeep_core::Communicator> {
+        self.comm.with(|comm| comm.clone().ok_or_else(closed))
+    }
+
+    pub(crate) fn note_if_broken(&self) {
+        let is_broken = self.lend().is_ok_and(|it| it.channel.lock(Duration::MAX).is_err());
+        self.is_broken.fetch_or(is_broken, Relaxed);
+    }
+
     /// Does `work` without the GIL, as the only call on this communicator.
     pub(crate) fn run<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&shardkeep_core::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let closed = || Error::new(ErrorKind::Communication, "the ranks' connection is closed");
         call::run(py, || {
             self.comm.with(|comm| work(comm.as_ref().ok_or_else(closed)?)).inspect_err(|error| {
                 self.is_broken.fetch_or(error.kind() == ErrorKind::Communication, Relaxed);
             })
         })
     }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Communication, "the ranks' connection is closed")
 }
 
 #[pymethods]

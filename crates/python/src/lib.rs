@@ -5,6 +5,7 @@
 mod call;
 mod checkpointer;
 mod communicator;
+mod connect;
 mod dcp;
 mod layout;
 mod leaves;
@@ -21,19 +22,21 @@ mod value;
 
 use pyo3::prelude::*;
 
-/// Runs a command line, and returns its exit status.
+/// Runs a command line, and returns its exit status. Under a launcher, `connect` is called with a
+/// timeout, and gives the ranks' communicator.
 #[pyfunction]
-fn run_command(py: Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {
-    let status = py.detach(|| shardkeep_cli::run(words));
+fn run_command(py: Python<'_>, words: Vec<std::ffi::OsString>, connect: Py<PyAny>) -> u8 {
+    let mut used: Option<Py<communicator::Communicator>> = None;
+    let connect = |_, timeout: std::time::Duration| {
+        let comm =
+            call::callback(|py| Ok(connect.call1(py, (timeout.as_secs_f64(),))?.extract(py)?));
+        used.insert(comm?).get().lend()
+    };
+    let status = py.detach(|| shardkeep_cli::run_with(words, connect));
+    used.inspect(|it| it.get().note_if_broken());
     // The command has printed its own notes.
     while logging::EVENTS.pop().is_some() {}
     status
-}
-
-/// The number of ranks that an MPI launcher started.
-#[pyfunction]
-fn launched_size() -> Option<usize> {
-    shardkeep_comm::launched_size()
 }
 
 /// Makes a data loader's worker outlast the signal that preempts its job.
@@ -56,9 +59,9 @@ mod _native {
     use crate::{
         call::resume_collector,
         checkpointer::Checkpointer,
-        communicator::{Communicator, Listening},
+        communicator::Communicator,
+        connect::{Listening, interfaces, launch, neighbours, over_mpi},
         dcp::{holds_checkpoint, write_dcp_marker},
-        launched_size,
         layout::Layout,
         leaves::copy,
         names::{NameIndex, Only},

@@ -17,7 +17,6 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 pub(super) fn finish_at_exit(save: &PendingSave) {
     static HOOKS: Once = Once::new();
     HOOKS.call_once(|| {
-        #[cfg(feature = "mpi")]
         shardkeep_comm::before_mpi_ends(wait_for_all);
         // SAFETY: the handler is a plain function of this program, and does not unwind.
         unsafe { libc::atexit(at_exit) };
@@ -31,8 +30,10 @@ pub(super) fn finish_at_exit(save: &PendingSave) {
 }
 
 fn wait_for_all() {
-    let open = OPEN.lock().clone();
-    open.iter().for_each(|save| _ = save.wait_quietly());
+    if PROCESS.load(Relaxed) == std::process::id() {
+        let open = OPEN.lock().clone();
+        open.iter().for_each(|save| _ = save.wait_quietly());
+    }
 }
 
 extern "C" fn at_exit() {

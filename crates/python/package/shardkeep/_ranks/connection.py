@@ -3,14 +3,15 @@
 import atexit
 import datetime
 import os
+import sys
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from .. import _native
-from .._errors import Error
-from . import meeting
+from .._errors import CommunicationError, Error
 from .groups import Group
+from .mpi import abort_at_exit
 
 Timeout = float | datetime.timedelta | None
 
@@ -47,8 +48,8 @@ def connected(group: Group, timeout: Timeout) -> Ranks:
             return known
         seconds = seconds or (_RECONNECT_TIMEOUT if known.native.is_broken() else None)
         known.native.close()
-    if group.meeting and len(group.members) > 1:
-        native = meeting.connect(group.meeting(), group.rank, seconds or _DEFAULT_TIMEOUT)
+    if group.connect and len(group.members) > 1:
+        native = group.connect(seconds or _DEFAULT_TIMEOUT)
     else:
         native = _native.Communicator.solo()
     members = {member: place for place, member in enumerate(group.members)}
@@ -59,6 +60,8 @@ def connected(group: Group, timeout: Timeout) -> Ranks:
 @atexit.register
 def _leave() -> None:
     """Says goodbye before MPI is finalised, which would wait for ranks that wait for this one."""
+    if isinstance(getattr(sys, "last_value", None), CommunicationError):
+        abort_at_exit(1)
     while _connected:
         with suppress(Error):
             _connected.popitem()[1].native.close()

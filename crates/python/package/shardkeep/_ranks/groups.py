@@ -4,11 +4,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .. import _native
 from .._errors import InvalidError
-from .meeting import Exchange, label_of, through_mpi, through_store
+from . import mpi as over_mpi
+from . import tcp
+from .torch_store import StoreMeeting, label_of
 
 _ALONE = 'pass group="solo" to call from this process alone'
 
@@ -19,7 +22,8 @@ class Group(NamedTuple):
     # Each member's rank in the whole job.
     members: Sequence[int]
     rank: int
-    meeting: Callable[[], Exchange] | None = None
+    # Collective. It takes a timeout.
+    connect: Callable[[float], _native.Communicator] | None = None
     # Whether the process group that it was found in is still the job's.
     is_current: Callable[[], bool] = lambda: True
 
@@ -58,12 +62,12 @@ def of_torch(members: Sequence[int], purpose: str = "") -> Group:
         raise InvalidError(f"rank {dist.get_rank()} is not in the group")
     rank, world = members.index(dist.get_rank()), weakref.ref(dist.group.WORLD)
 
-    def meeting() -> Exchange:
+    def connect(timeout: float) -> _native.Communicator:
         store = dist.distributed_c10d._get_default_store()
-        label = label_of(members, purpose)
-        return through_store(store, label, rank, len(members))
+        meeting = StoreMeeting(store, label_of(members, purpose), rank, len(members))
+        return tcp.connect(meeting.exchange, rank, len(members), timeout)
 
-    return Group(("torch", purpose), members, rank, meeting, lambda: world() is dist.group.WORLD)
+    return Group(("torch", purpose), members, rank, connect, lambda: world() is dist.group.WORLD)
 
 
 def _of_mpi(mpi: Any, comm: Any) -> Group:
@@ -71,32 +75,47 @@ def _of_mpi(mpi: Any, comm: Any) -> Group:
     members = mpi.Group.Translate_ranks(group, range(comm.Get_size()), world)
     group.Free()
     world.Free()
-    return Group("mpi", members, comm.Get_rank(), lambda: through_mpi(comm))
+    return Group(
+        "mpi", members, comm.Get_rank(), partial(over_mpi.connect, mpi, comm, tuple(members))
+    )
 
 
 def _launched() -> Group:
-    size = os.environ.get("WORLD_SIZE", "")
+    # A launcher may set no variable that is known here, and MPI knows best.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and _is_running(mpi) and mpi.COMM_WORLD.Get_size() > 1:
+        return _of_mpi(mpi, mpi.COMM_WORLD)
+    size, launch = os.environ.get("WORLD_SIZE", ""), _native.launch()
     is_torch_job = "RANK" in os.environ and size.isdigit() and int(size) > 1
-    launched = _native.launched_size() or 1
-    if is_torch_job and launched == 1:
+    group = _SOLO
+    if launch:
+        group = of_launcher(f"initialise torch.distributed, install mpi4py, or {_ALONE}")
+    if is_torch_job and len(group.members) == 1:
         raise InvalidError(
             f"this is one of {size} ranks, but torch.distributed is not initialised; "
             f"call `init_process_group` first, or {_ALONE}"
         )
-    if launched == 1:
-        return _SOLO
+    return group
+
+
+def of_launcher(advice: str) -> Group:
+    """The ranks that an MPI launcher started. `advice` is for a process without mpi4py."""
+    ranks, has_others = _native.launch() or ("1 rank", False)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise InvalidError(
-            f"this is one of {launched} ranks, but they cannot reach each other; "
-            f"initialise torch.distributed, install mpi4py, or {_ALONE}"
+            f"this is one of {ranks}, but they cannot reach each other; {advice}"
         ) from error
-    if not MPI.Is_initialized() or MPI.Is_finalized():
+    if not _is_running(MPI):
         raise InvalidError(f"MPI is not running; initialise it, or {_ALONE}")
-    if MPI.COMM_WORLD.Get_size() == 1:
+    if has_others and MPI.COMM_WORLD.Get_size() == 1:
         raise InvalidError(
-            f"the launcher started {launched} ranks, but mpi4py sees only this one; "
+            f"the launcher started {ranks}, but mpi4py sees only this one; "
             "use the launcher of the MPI that mpi4py has loaded"
         )
     return _of_mpi(MPI, MPI.COMM_WORLD)
+
+
+def _is_running(mpi: Any) -> bool:
+    return bool(mpi.Is_initialized() and not mpi.Is_finalized())

@@ -1,72 +1,26 @@
-//! The end of MPI: finalizing it at exit if we started it, and keeping threads out of it afterwards.
+//! Finalizing the linked MPI at exit, if we started it.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use mpi::ffi;
-use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::calls::{call, has_finished, query};
-use crate::error::{CommError, Result};
+use super::end::running;
+use super::library::checked;
+use crate::error::Result;
 use crate::link::Backoff;
 
-static HAS_ENDED: RwLock<bool> = RwLock::new(false);
-static HOOK: OnceLock<fn()> = OnceLock::new();
-static CLEANUP: OnceLock<fn()> = OnceLock::new();
-
-/// A guard that keeps MPI from being finalized while it is held.
-pub(super) type Running = RwLockReadGuard<'static, bool>;
-
-/// Runs `hook` when MPI is about to end, while it can still be used. Only the first hook counts.
-pub fn before_mpi_ends(hook: fn()) {
-    HOOK.get_or_init(|| hook);
+pub(super) fn query(function: unsafe extern "C" fn(*mut c_int) -> c_int) -> c_int {
+    let mut answer = 0;
+    // SAFETY: only MPI's state queries are passed here, and they write one integer.
+    unsafe { function(&mut answer) };
+    answer
 }
 
-pub(super) fn running() -> Result<Running> {
-    let has_ended = HAS_ENDED.read_recursive();
-    // After `watch`, only the flag counts: MPI may report itself finalized while the hook still runs.
-    if *has_ended || WATCHING.get().is_none() && query(ffi::MPI_Finalized) != 0 {
-        return Err(CommError(
-            "MPI has been finalized, and cannot start again in this process".into(),
-        ));
-    }
-    Ok(has_ended)
-}
-
-static WATCHING: OnceLock<Result<()>> = OnceLock::new();
-
-/// Arranges to run the hook and then `cleanup` when MPI ends. `MPI_Finalize` begins by deleting the
-/// attributes of `MPI_COMM_SELF`, while MPI still works. MPI must be running.
-pub(super) fn watch(cleanup: fn()) -> Result<()> {
-    unsafe extern "C" fn copy(
-        _: ffi::MPI_Comm,
-        _: c_int,
-        _: *mut c_void,
-        _: *mut c_void,
-        _: *mut c_void,
-        copied: *mut c_int,
-    ) -> c_int {
-        // SAFETY: MPI passes a place for the answer.
-        unsafe { *copied = 0 };
-        0
-    }
-    extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-        HOOK.get().inspect(|hook| hook());
-        CLEANUP.get().inspect(|cleanup| cleanup());
-        *HAS_ENDED.write() = true;
-        0
-    }
-    CLEANUP.get_or_init(|| cleanup);
-    let mut key = 0;
-    // SAFETY: MPI is running, and the callbacks have the signatures that it asks for.
-    let attach = || unsafe {
-        call!(MPI_Comm_create_keyval(Some(copy), Some(delete), &mut key, null_mut()))?;
-        call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()))
-    };
-    WATCHING.get_or_init(attach).clone()
+pub(super) fn is_finalized() -> bool {
+    query(ffi::MPI_Finalized) != 0
 }
 
 /// How long a failing process waits for the others to reach their exits too.
@@ -94,7 +48,7 @@ pub(super) fn at_exit() -> Result<()> {
     // SAFETY: MPI is running, and the output is a local.
     let comm = unsafe {
         let mut comm = ffi::RSMPI_COMM_WORLD;
-        call!(MPI_Comm_dup(comm, &mut comm)).map(|()| comm)?
+        checked("MPI_Comm_dup", ffi::MPI_Comm_dup(comm, &mut comm)).map(|()| comm)?
     };
     STARTER.get_or_init(|| (std::process::id(), Handle(comm)));
     register();
@@ -110,7 +64,7 @@ fn register() {
         finalize(status != 0).ok();
     }
     // SAFETY: the handler is a plain function of this program, and does not unwind.
-    unsafe { on_exit(handler, null_mut()) };
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
 }
 
 /// Other C libraries do not tell a handler the exit status.
@@ -128,11 +82,11 @@ fn finalize(is_failing: bool) -> Result<()> {
     let Some((_, comm)) = STARTER.get().filter(|it| it.0 == std::process::id()) else {
         return Ok(());
     };
-    drop(running()?);
+    drop(running(is_finalized)?);
     // SAFETY: MPI is running, and a barrier has no buffer.
     let mut barrier = unsafe {
         let mut barrier = ffi::RSMPI_REQUEST_NULL;
-        call!(MPI_Ibarrier(comm.0, &mut barrier)).map(|()| barrier)?
+        checked("MPI_Ibarrier", ffi::MPI_Ibarrier(comm.0, &mut barrier)).map(|()| barrier)?
     };
     let (started, mut backoff) = (Instant::now(), Backoff::default());
     while !has_finished(&mut barrier)? {
@@ -142,5 +96,14 @@ fn finalize(is_failing: bool) -> Result<()> {
         backoff.pause(false);
     }
     // SAFETY: we started MPI, and every later call of ours checks that it still runs.
-    unsafe { call!(MPI_Finalize()) }
+    unsafe { checked("MPI_Finalize", ffi::MPI_Finalize()) }
+}
+
+fn has_finished(barrier: &mut ffi::MPI_Request) -> Result<bool> {
+    let mut finished = 0;
+    // SAFETY: the request is live, and is not tested again once it has finished.
+    checked("MPI_Test", unsafe {
+        ffi::MPI_Test(barrier, &mut finished, ffi::RSMPI_STATUS_IGNORE)
+    })?;
+    Ok(finished != 0)
 }

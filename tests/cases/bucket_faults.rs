@@ -244,6 +244,16 @@ fn an_upload_whose_last_reply_is_lost_or_whose_start_hangs_still_completes() {
 }
 
 #[test]
+fn a_server_that_is_busy_for_a_minute_is_waited_for() {
+    let (server, started) = (Server::start(), std::time::Instant::now());
+    let is_busy = move || started.elapsed().as_secs() < 60;
+    let proxy =
+        Proxy::start(server.port, move |_| if is_busy() { Fate::busy() } else { Fate::Pass });
+    save_numbered(&proxy.access().options(), 2, &[9], &in_bucket("a"));
+    on_ranks(1, |comm| load_numbered(&server.access().options(), comm, &[9], &in_bucket("a")));
+}
+
+#[test]
 fn retries_are_bounded_and_a_failed_save_aborts_its_uploads() {
     let (server, path) = (Server::start(), &in_bucket("a"));
     save_numbered(&server.access().options(), 2, &[9], path);

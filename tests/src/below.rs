@@ -13,7 +13,7 @@ pub fn options_on(store: Arc<dyn Store>) -> Options {
 
 /// The store that these options use for `path`.
 pub fn store_of(options: &Options, path: impl AsRef<Path>) -> Arc<dyn Store> {
-    Settings::from(options.clone()).stores.of(path.as_ref()).unwrap()
+    shardkeep_core::Location::new(&options.clone().into(), path.as_ref()).unwrap().store
 }
 
 pub fn prune(options: &Options, run: impl AsRef<Path>, retention: &Retention) -> Result<Pruned> {

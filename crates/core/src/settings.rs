@@ -1,5 +1,6 @@
 //! The settings of a call. The stable crate's `Options` documents them.
 
+use std::path::Path;
 use std::time::Duration;
 
 use shardkeep_store::Stores;
@@ -76,6 +77,12 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The same for a save to `path` by `rank`, on a thread that must not read the environment.
+    pub(crate) fn for_background(&self, path: &Path, rank: usize) -> Self {
+        let stores = self.stores.for_background(path, rank == 0 || self.shared_folder);
+        Self { stores, ..self.clone() }
+    }
+
     /// Those that all ranks must give alike, each as `name=value` under the name that users know.
     pub(crate) fn shared(&self) -> Vec<String> {
         let Self { step, compare_fully, strict, cast, nccl, shared_folder, .. } = self;

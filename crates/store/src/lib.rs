@@ -14,7 +14,7 @@ mod traits;
 
 pub use buffer::AlignedBuffer;
 pub use error::{if_there, is_absent};
-pub use local::LocalStore;
+pub use local::{LocalStore, Patience, cpu_time};
 pub use medium::Medium;
 pub use parallel::in_parallel;
 #[cfg(feature = "s3")]

@@ -4,14 +4,17 @@ use std::io::{Error, ErrorKind, Result};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::local::LocalStore;
+use crate::local::{LocalStore, Patience, TimedStore};
 use crate::traits::Store;
 
 /// A bucket for a path that starts with `s3://`, and otherwise the file system.
 #[derive(Debug, Clone)]
 pub struct Stores {
-    local: Arc<dyn Store>,
+    local: LocalStore,
+    /// The store for buckets, if it has been chosen already.
     bucket: Option<Arc<dyn Store>>,
+    /// The store for every path, in place of the others.
+    only: Option<Arc<dyn Store>>,
 }
 
 /// One slash is enough, since Python's `Path` and Rust's `components` drop the other. Taking such a
@@ -36,31 +39,42 @@ pub fn is_url(path: &Path) -> bool {
 impl Stores {
     /// The file system and buckets. `direct_io` sets [`LocalStore::direct_io`].
     pub fn new(direct_io: bool) -> Self {
-        #[cfg(feature = "s3")]
-        let bucket = Some(Arc::new(crate::s3::S3Store::default()) as _);
-        #[cfg(not(feature = "s3"))]
-        let bucket = None;
-        Self { local: Arc::new(LocalStore { direct_io }), bucket }
+        Self { local: LocalStore { direct_io }, bucket: None, only: None }
     }
 
     /// One store for every path.
     pub fn only(store: Arc<dyn Store>) -> Self {
-        Self { local: store.clone(), bucket: Some(store) }
+        Self { only: Some(store), ..Self::new(true) }
     }
 
-    /// The store that has `path`, and all that is below it.
-    pub fn of(&self, path: &Path) -> Result<Arc<dyn Store>> {
-        let why = match (scheme(path), &self.bucket) {
-            (None, _) => return Ok(self.local.clone()),
-            (Some(scheme), Some(bucket)) if scheme.eq_ignore_ascii_case("s3") => {
-                return Ok(bucket.clone());
-            }
-            (Some("s3"), None) => {
-                "this build has no object storage; turn on shardkeep's feature `s3`".into()
-            }
-            (Some(scheme), _) => format!(
+    /// The same, with the environment variables for `path` as they are now. Another thread must not
+    /// read them, since the program may be changing them. If `is_used` it also makes the bucket's
+    /// client, whose library reads more of them.
+    #[cfg_attr(not(feature = "s3"), expect(unused_variables))]
+    pub fn for_background(&self, path: &Path, is_used: bool) -> Self {
+        #[cfg(feature = "s3")]
+        if self.only.is_none() && is_url(path) {
+            let store = crate::s3::S3Store::from_environment();
+            is_used.then(|| store.prepare(path));
+            return Self { bucket: Some(Arc::new(store)), ..self.clone() };
+        }
+        self.clone()
+    }
+
+    /// The store that has `path`, and all that is below it. A bucket has timeouts of its own, so
+    /// `patience` is for a file system.
+    pub fn of(&self, path: &Path, patience: Patience) -> Result<Arc<dyn Store>> {
+        let is_bucket = |scheme: &str| scheme.eq_ignore_ascii_case("s3");
+        let why = match (scheme(path), &self.only, &self.bucket) {
+            (Some(scheme), ..) if !is_bucket(scheme) => format!(
                 "{scheme}:// is not supported; use a path, or s3:// with AWS_ENDPOINT_URL for another provider"
             ),
+            (_, Some(store), _) | (Some(_), _, Some(store)) => return Ok(store.clone()),
+            (None, ..) => return Ok(Arc::new(TimedStore::new(self.local, patience))),
+            #[cfg(feature = "s3")]
+            _ => return Ok(Arc::new(crate::s3::S3Store::from_environment())),
+            #[cfg(not(feature = "s3"))]
+            _ => "this build has no object storage; turn on shardkeep's feature `s3`".into(),
         };
         Err(Error::new(ErrorKind::Unsupported, why))
     }

@@ -143,6 +143,11 @@ pub trait FileWriter: Send + Sync {
     /// Writes all of `bytes`.
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()>;
 
+    /// Writes the first `len` bytes of `buffer`, with no copy. After a failure it may be empty.
+    fn write_buffer(&self, offset: u64, buffer: &mut AlignedBuffer, len: usize) -> Result<()> {
+        self.write_at(offset, &buffer.bytes()[..len])
+    }
+
     /// Sets the file's size, and makes its bytes durable.
     fn finish(&self, size: u64) -> Result<()>;
 }
@@ -163,8 +168,8 @@ pub trait FileReader: Send + Sync {
     /// Drops its synced bytes from this host's cache, so that the next reads come from the store.
     fn evict(&self) {}
 
-    /// Reads a long range that is not cached into some part of `buffer`.
-    fn read_span<'a>(
+    /// As `read_at`, into the start of `buffer`.
+    fn read_buffered<'a>(
         &self,
         offset: u64,
         len: usize,
@@ -173,6 +178,16 @@ pub trait FileReader: Send + Sync {
         let bytes = buffer.first(len)?;
         self.read_at(offset, bytes)?;
         Ok(bytes)
+    }
+
+    /// Reads a long range that is not cached into some part of `buffer`.
+    fn read_span<'a>(
+        &self,
+        offset: u64,
+        len: usize,
+        buffer: &'a mut AlignedBuffer,
+    ) -> Result<&'a [u8]> {
+        self.read_buffered(offset, len, buffer)
     }
 
     /// A reader for one thread, if one request can fetch a range of any length, piece by piece.

@@ -33,6 +33,7 @@ pub fn async_save(
     state: StateOrError<'_, '_>,
     path: &Path,
 ) -> Result<PendingSave> {
+    let settings = &settings.for_background(path, comm.rank());
     let (name, path) = (save_call_name(path), GivenPath::new(path).absolute());
     let job = move |call: &mut Call<'_>, contents: &Result<Contents<'_>>| {
         let location = path.locate(call)?;

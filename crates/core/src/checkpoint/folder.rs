@@ -8,6 +8,7 @@ use shardkeep_store::{Store, in_parallel};
 
 use super::names::{MANIFEST, Marker, data_id, is_desktop_file, step_of};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::workers::note_progress;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Folder<'a> {
@@ -17,7 +18,13 @@ pub(crate) struct Folder<'a> {
 
 /// `None` if there is nothing at `path`.
 fn if_there<T>(outcome: io::Result<T>, action: &str, path: &Path) -> Result<Option<T>> {
-    shardkeep_store::if_there(outcome).map_err(|error| Error::io(action, path, error))
+    answered(shardkeep_store::if_there(outcome), action, path)
+}
+
+/// The store has answered, which renews this rank's deadline: a scan may take any number of requests.
+fn answered<T>(outcome: io::Result<T>, action: &str, path: &Path) -> Result<T> {
+    note_progress();
+    outcome.map_err(|error| Error::io(action, path, error))
 }
 
 impl<'a> Folder<'a> {
@@ -37,9 +44,7 @@ impl<'a> Folder<'a> {
 
     /// Returns whether it is new.
     pub(crate) fn make(&self) -> Result<bool> {
-        self.store
-            .make_folder(self.path)
-            .map_err(|error| Error::io("create the folder", self.path, error))
+        answered(self.store.make_folder(self.path), "create the folder", self.path)
     }
 
     /// A folder that is not there is empty, and so is one with only a file manager's files.
@@ -62,13 +67,13 @@ impl<'a> Folder<'a> {
         let path = self.path.join(name);
         match self.store.put(&path, bytes) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            outcome => outcome.map(|()| true).map_err(|error| Error::io("create", &path, error)),
+            outcome => answered(outcome.map(|()| true), "create", &path),
         }
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        self.store.remove(&path).map_err(|error| Error::io("remove", &path, error))
+        answered(self.store.remove(&path), "remove", &path)
     }
 
     pub(crate) fn remove_all(
@@ -83,7 +88,7 @@ impl<'a> Folder<'a> {
         let [claim, marker] =
             [Marker::Pending, Marker::Dropped].map(|it| self.path.join(it.name(id)));
         let revoked = self.store.revoke(&claim, &self.path.join(MANIFEST), &marker);
-        revoked.map_err(|error| Error::io("drop", &claim, error))
+        answered(revoked, "drop", &claim)
     }
 
     /// Drops another job's claim, and the uploads that it may have left open.
@@ -100,7 +105,7 @@ impl<'a> Folder<'a> {
     }
 
     pub(crate) fn sync(&self) -> Result<()> {
-        self.store.sync_folder(self.path).map_err(|error| Error::io("sync", self.path, error))
+        answered(self.store.sync_folder(self.path), "sync", self.path)
     }
 
     /// As `sync`, where another job may have pruned the folder.

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardkeep_store::Store;
+use shardkeep_store::{Patience, Store};
 
 use super::folder::Folder;
 use crate::error::{Error, ErrorExt, Result};
 use crate::settings::Settings;
+use crate::workers::is_cancelled;
 
 /// The store is chosen once, and serves all that lies below the path.
 #[derive(Clone)]
@@ -19,7 +20,9 @@ pub struct Location {
 impl Location {
     /// Takes `path` literally.
     pub fn new(settings: &Settings, path: &Path) -> Result<Self> {
-        let store = settings.stores.of(path).map_err(|error| Error::io("open", path, error))?;
+        let patience = Patience { timeout: settings.timeout, is_cancelled };
+        let store =
+            settings.stores.of(path, patience).map_err(|error| Error::io("open", path, error))?;
         Ok(Self { store, path: path.to_owned() })
     }
 

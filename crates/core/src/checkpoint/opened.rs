@@ -6,6 +6,7 @@ use std::io;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -25,6 +26,8 @@ use crate::settings::Settings;
 
 /// Each may take two descriptors, and a process is often allowed 1,024.
 const OPEN_FILES: NonZero<usize> = NonZero::new(64).unwrap();
+/// How often a worker tries again when the process has no descriptor left.
+const DESCRIPTOR_WAITS: usize = 200;
 
 /// A checkpoint whose manifest has been read and checked.
 pub struct Checkpoint {
@@ -221,18 +224,29 @@ impl Source for Checkpoint {
         }
         let (entry, path) = (&self.manifest.files[number], self.file_path(number));
         let is_removed = || self.has_seen_manifest && !self.is_current();
-        let file: Arc<dyn FileReader> =
-            match self.visibility.open(&*self.store, &path, Some(entry.size), is_removed) {
-                Ok(file) => file.into(),
-                Err(error) if is_absent(&error) => return Err(self.missing(number)),
-                Err(error) => return Err(Error::io("open", &path, error)),
-            };
+        let open = || self.visibility.open(&*self.store, &path, Some(entry.size), is_removed);
+        let mut opened = open();
+        for _ in 0..DESCRIPTOR_WAITS {
+            if !opened.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::EMFILE)) {
+                break;
+            }
+            // The files that other workers are reading close as those finish.
+            self.files.lock().clear();
+            std::thread::sleep(Duration::from_millis(10));
+            opened = open();
+        }
+        let file: Arc<dyn FileReader> = match opened {
+            Ok(file) => file.into(),
+            Err(error) if is_absent(&error) => return Err(self.missing(number)),
+            Err(error) => return Err(Error::io("open", &path, error)),
+        };
         if file.size() != entry.size {
             let what =
                 format!("{} has {} bytes, and should have {}", entry.name, file.size(), entry.size);
             return Err(Error::damaged(&self.folder, what));
         }
-        self.files.lock().put(number, file.clone());
+        // Closing a file may wait for its server, so the oldest is dropped outside the lock.
+        let _oldest = self.files.lock().push(number, file.clone());
         Ok(file)
     }
 

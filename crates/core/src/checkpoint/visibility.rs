@@ -8,6 +8,7 @@ use shardkeep_store::{FileReader, Files, is_absent};
 
 use super::folder::Folder;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::workers::note_progress;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -62,6 +63,7 @@ impl VisibilityWait {
         let (mut pause, mut is_last) = (Duration::ZERO, false);
         loop {
             let outcome = attempt();
+            note_progress();
             if is_last || !lags(&outcome) {
                 return outcome;
             }

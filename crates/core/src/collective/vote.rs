@@ -9,7 +9,7 @@ use shardkeep_comm::{Channel, CommError, Link};
 
 use crate::encoding::{decode, encode, joined};
 use crate::error::{Error, ErrorExt, Result};
-use crate::workers::Peers;
+use crate::workers::{InRole, Peers};
 
 /// Answers other ranks during a wait, and returns whether there was anything to do.
 pub(crate) type Service<'a> = dyn FnMut(&mut Link) -> Result<bool, CommError> + 'a;
@@ -22,6 +22,7 @@ pub struct Collective<'a> {
     pub(crate) service: Option<Box<Service<'static>>>,
     /// What the call has changed so far. It is added to the error if the ranks lose each other.
     pub(crate) failure_hint: Option<&'static str>,
+    _role: InRole,
 }
 
 /// The error of the lowest rank that has one, and how many ranks have that same error.
@@ -44,7 +45,9 @@ impl<'a> Collective<'a> {
     pub(crate) fn new(channel: &'a Channel, timeout: Duration) -> Result<Self> {
         // A rank with a bad timeout must still live long enough to tell the others.
         let timeout = if timeout.is_zero() { Duration::from_secs(600) } else { timeout };
-        Ok(Self { link: channel.lock(timeout)?, timeout, service: None, failure_hint: None })
+        let link = channel.lock(timeout)?;
+        let _role = InRole::caller(link.heartbeats());
+        Ok(Self { link, timeout, service: None, failure_hint: None, _role })
     }
 
     pub fn rank(&self) -> usize {

@@ -161,10 +161,7 @@ impl<'a> Reader<'a> {
             span.iter().any(|(_, read)| shared.contains(&read.array))
         };
         let stored = match is_shared || is_cached {
-            true => scratch
-                .stored
-                .first(len)
-                .and_then(|bytes| file.read_at(start, bytes).map(|()| &*bytes)),
+            true => file.read_buffered(start, len, &mut scratch.stored),
             false => file.read_span(start, len, &mut scratch.stored),
         };
         let stored = stored.map_err(|error| self.read_error(span[0].0.file, error))?;

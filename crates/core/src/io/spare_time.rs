@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustix::time::{ClockId, clock_gettime};
+use shardkeep_store::cpu_time;
 
 /// The share of the cores' time that workers may take. A core that is always busy submits the
 /// next write late.
@@ -24,9 +24,8 @@ pub(super) struct SpareTime {
 
 /// Adds the CPU time that `work` takes on this thread to `nanos`.
 fn timed<T>(nanos: &AtomicU64, work: impl FnOnce() -> T) -> T {
-    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let (before, result) = (used(), work());
-    nanos.fetch_add(used().saturating_sub(before).as_nanos() as u64, Relaxed);
+    let (before, result) = (cpu_time(), work());
+    nanos.fetch_add(cpu_time().saturating_sub(before).as_nanos() as u64, Relaxed);
     result
 }
 

@@ -136,12 +136,12 @@ impl Writing<'_> {
         &self,
         file: &OpenFile,
         batch: &[Tile],
-        buffer: &mut AlignedBuffer,
+        aligned: &mut AlignedBuffer,
         scratch: &mut Scratch,
     ) -> Result<u64> {
         let writer = file.writer(self.store)?;
         let raw_len: usize = batch.iter().map(|tile| self.bytes(tile)).sum();
-        let buffer = buffer
+        let buffer = aligned
             .first(raw_len.next_multiple_of(writer.alignment()))
             .map_err(Error::out_of_memory)?;
         if !self.source.is_host_memory() {
@@ -158,7 +158,7 @@ impl Writing<'_> {
         buffer[end..padded].fill(0);
         (last.len, last.encoding.padding) = (last.len + padded - end, (padded - end) as u32);
         let offset = file.end.fetch_add(padded as u64, Relaxed);
-        let written = self.spare_time.writing(|| writer.write_at(offset, &buffer[..padded]));
+        let written = self.spare_time.writing(|| writer.write_buffer(offset, aligned, padded));
         written.map_err(|error| Error::io("write", &file.path, error))?;
         chunks.iter_mut().for_each(|chunk| chunk.offset += offset);
         file.chunks.lock().extend(chunks);

@@ -3,12 +3,13 @@
 mod budget;
 mod machine;
 mod pool;
+mod progress;
 mod recorder;
 mod threads;
 
 pub use budget::Budget;
 pub(crate) use machine::{cpu_set_id, host_id};
-pub(crate) use pool::note_progress;
 pub use pool::{Peers, Workers};
+pub(crate) use progress::{InRole, is_cancelled, note_progress};
 pub use recorder::{OnProgress, Recorder};
 pub(crate) use threads::{spawn_background, wait_for};

@@ -1,6 +1,5 @@
 //! Worker threads for one phase of a call.
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,22 +10,13 @@ use parking_lot::Mutex;
 use shardkeep_comm::Backoff;
 
 use super::budget::Budget;
+use super::progress::{InRole, Role, WorkerStatus, note_progress};
 use super::recorder::Recorder;
 use super::threads::check_interrupt;
 use crate::error::{Error, ErrorExt, Result};
 
 /// The most time between two looks at the other ranks, or at the progress.
 const TICK: Duration = Duration::from_millis(100);
-
-thread_local! {
-    /// The progress counter of the workers that this thread is one of.
-    static PROGRESS: OnceCell<Arc<AtomicU64>> = const { OnceCell::new() };
-}
-
-/// Says that a long job is advancing. A rank's heartbeats stop while none of its jobs does.
-pub(crate) fn note_progress() {
-    PROGRESS.with(|counter| counter.get().map(|it| it.fetch_add(1, Relaxed)));
-}
 
 /// The other ranks, which the calling thread attends to while the workers run.
 pub trait Peers {
@@ -67,13 +57,13 @@ impl<'a> Workers<'a> {
         let first: Vec<_> = jobs.by_ref().take(threads).collect();
         let (threads, jobs) = (first.len(), Mutex::new(first.into_iter().chain(jobs)));
         let (stop, failures) = (AtomicBool::new(false), Mutex::new(Vec::new()));
-        let (progress, bytes_done) = (Arc::new(AtomicU64::new(0)), AtomicU64::new(0));
+        let (status, bytes_done) = (Arc::new(WorkerStatus::default()), AtomicU64::new(0));
         let fail = |number: usize, error: Error| {
             stop.store(true, Relaxed);
             failures.lock().push((number, error));
         };
         let worker = || {
-            PROGRESS.with(|counter| counter.set(progress.clone()).ok());
+            let _role = InRole::new(Role::Worker(status.clone()));
             let mut own = S::default();
             while !stop.load(Relaxed) {
                 let Some((number, job)) = jobs.lock().next() else { break };
@@ -98,13 +88,14 @@ impl<'a> Workers<'a> {
                 let alone = || check_interrupt().map(|()| true);
                 let polled = self.peers.as_mut().map_or_else(alone, |peers| peers.poll());
                 backoff.pause(polled == Ok(true));
+                status.is_cancelled.fetch_or(polled.is_err(), Relaxed);
                 if let Err(error) = polled
                     && !stop.swap(true, Relaxed)
                 {
                     fail(0, error);
                 }
                 // A rank whose I/O hangs must fall silent, so that the others give up on it.
-                if std::mem::replace(&mut seen, progress.load(Relaxed)) != seen {
+                if std::mem::replace(&mut seen, status.progress.load(Relaxed)) != seen {
                     self.peers.iter_mut().for_each(|peers| peers.heartbeat());
                 }
                 if let Some(on_progress) = self.recorder.on_progress.as_ref().filter(|_| total > 0)

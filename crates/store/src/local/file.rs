@@ -25,20 +25,20 @@ fn is_direct_io_unsupported(error: &Error) -> bool {
 pub(super) struct Writer {
     file: File,
     direct: Option<File>,
+    pub(super) medium: Medium,
 }
 
 impl Writer {
     pub(super) fn new(file: File, path: &Path, size_hint: u64, direct_io: bool) -> Self {
-        let wanted = direct_io
-            && size_hint >= MIN_DIRECT_FILE
-            && system::medium(path) != Some(Medium::Memory);
+        let medium = system::medium(path).unwrap_or_default();
+        let wanted = direct_io && size_hint >= MIN_DIRECT_FILE && medium != Medium::Memory;
         let open = || system::open_direct(OpenOptions::new().write(true), path, &file);
         let direct = wanted.then(open).flatten();
         if direct.is_some() {
             // Direct writes that lengthen a file run one at a time.
             system::reserve(&file, size_hint);
         }
-        Self { file, direct }
+        Self { file, direct, medium }
     }
 }
 
@@ -73,12 +73,44 @@ pub(super) struct Reader {
     size: u64,
     /// Opened at the first long read that misses the cache.
     direct: OnceLock<Option<File>>,
+    pub(super) medium: Medium,
+    /// Whether the kernel says which of its pages are cached.
+    shows_cache: OnceLock<bool>,
 }
 
 impl Reader {
     pub(super) fn new(file: File, path: &Path, size: u64, direct_io: bool) -> Self {
         let direct = if direct_io { OnceLock::new() } else { OnceLock::from(None) };
-        Self { file, path: path.to_owned(), size, direct }
+        let (medium, shows_cache) = (system::medium(path).unwrap_or_default(), OnceLock::new());
+        Self { file, path: path.to_owned(), size, direct, medium, shows_cache }
+    }
+
+    /// Fills `bytes` from the page cache, and returns false if that might have to wait for a device.
+    pub(super) fn read_without_waiting(&self, offset: u64, bytes: &mut [u8]) -> bool {
+        if self.medium == Medium::Network {
+            return false;
+        }
+        system::read_if_cached(&self.file, offset, bytes).unwrap_or_else(|| {
+            self.is_cached(offset, bytes.len()) && self.read_at(offset, bytes).is_ok()
+        })
+    }
+
+    /// As [`FileReader::read_span`]. Returns where in `buffer` the bytes start.
+    pub(super) fn read_uncached(
+        &self,
+        offset: u64,
+        len: usize,
+        buffer: &mut AlignedBuffer,
+    ) -> Result<usize> {
+        let lead = offset as usize % BLOCK;
+        let blocks = buffer.first((lead + len).next_multiple_of(BLOCK))?;
+        if len >= MIN_DIRECT_READ {
+            match self.read_direct(offset - lead as u64, blocks, lead + len) {
+                Err(error) if is_direct_io_unsupported(&error) => {}
+                outcome => return outcome.map(|()| lead),
+            }
+        }
+        self.read_at(offset, &mut blocks[..len]).map(|()| 0)
     }
 
     /// Reads whole blocks until `needed` bytes have come. The file may end inside the last block.
@@ -108,7 +140,16 @@ impl FileReader for Reader {
     }
 
     fn is_cached(&self, offset: u64, len: usize) -> bool {
-        system::is_cached(&self.file, offset + len as u64 / 2)
+        let middle = offset + len as u64 / 2;
+        // Of a file that this user may not write, every page counts as cached, even past its end.
+        let shows_cache = || !system::is_cached(&self.file, self.size + (1 << 30));
+        match *self.shows_cache.get_or_init(shows_cache) {
+            true => system::is_cached(&self.file, middle),
+            false => {
+                self.medium == Medium::Memory
+                    || system::read_if_cached(&self.file, middle, &mut [0]) == Some(true)
+            }
+        }
     }
 
     fn evict(&self) {
@@ -121,15 +162,7 @@ impl FileReader for Reader {
         len: usize,
         buffer: &'a mut AlignedBuffer,
     ) -> Result<&'a [u8]> {
-        let lead = offset as usize % BLOCK;
-        let blocks = buffer.first((lead + len).next_multiple_of(BLOCK))?;
-        if len >= MIN_DIRECT_READ {
-            match self.read_direct(offset - lead as u64, blocks, lead + len) {
-                Err(error) if is_direct_io_unsupported(&error) => {}
-                outcome => return outcome.map(|()| &blocks[lead..lead + len]),
-            }
-        }
-        self.read_at(offset, &mut blocks[..len])?;
-        Ok(&blocks[..len])
+        let start = self.read_uncached(offset, len, buffer)?;
+        Ok(&buffer.bytes()[start..start + len])
     }
 }

@@ -10,6 +10,7 @@ mod implementation {
     use std::path::Path;
 
     use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, statfs};
+    use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
     use crate::medium::Medium;
 
@@ -61,6 +62,15 @@ mod implementation {
         fadvise(file, 0, None, Advice::DontNeed).ok();
     }
 
+    /// Fills `bytes` if they are all in the page cache. `None` if the file system cannot be asked to.
+    pub fn read_if_cached(file: &File, offset: u64, bytes: &mut [u8]) -> Option<bool> {
+        let (len, into) = (bytes.len(), &mut [std::io::IoSliceMut::new(bytes)]);
+        match preadv2(file, into, offset, ReadWriteFlags::NOWAIT) {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => None,
+            outcome => Some(outcome == Ok(len)),
+        }
+    }
+
     /// Whether the page at `offset` is in the page cache.
     pub fn is_cached(file: &File, offset: u64) -> bool {
         let page = offset - offset % rustix::param::page_size() as u64;
@@ -94,6 +104,10 @@ mod implementation {
     pub fn start_write_back(_: &File, _: u64, _: usize) {}
 
     pub fn evict(_: &File) {}
+
+    pub fn read_if_cached(_: &File, _: u64, _: &mut [u8]) -> Option<bool> {
+        None
+    }
 
     pub fn is_cached(_: &File, _: u64) -> bool {
         false

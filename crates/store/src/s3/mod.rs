@@ -4,8 +4,10 @@
 
 mod claims;
 mod client;
+mod container;
 mod errors;
 mod object;
+mod profile;
 mod reader;
 mod settings;
 mod upload;
@@ -22,23 +24,34 @@ use crate::medium::Medium;
 use crate::traits::{FileReader, FileWriter, Files, Store};
 use client::Client;
 use object::{Condition, Object};
+use profile::invalid;
 use reader::Reader;
-use settings::{Settings, invalid};
+use settings::Settings;
 use upload::Upload;
 
-/// Objects at paths like `s3://bucket/key`. By default, its settings are the environment's.
-#[derive(Clone, Default)]
+/// Objects at paths like `s3://bucket/key`.
+#[derive(Clone)]
 pub struct S3Store {
-    variables: Option<BTreeMap<String, String>>,
+    variables: BTreeMap<String, String>,
 }
 
 impl S3Store {
-    /// A store that reads these variables in place of the environment variables.
-    pub fn with_variables(variables: impl IntoIterator<Item = (String, String)>) -> Self {
-        Self { variables: Some(variables.into_iter().collect()) }
+    /// A store with the environment variables as they are now.
+    pub fn from_environment() -> Self {
+        Self { variables: settings::environment() }
     }
 
-    /// The settings are read each time, so a long job finds keys that have been renewed.
+    /// A store that reads these variables in place of the environment variables.
+    pub fn with_variables(variables: impl IntoIterator<Item = (String, String)>) -> Self {
+        Self { variables: variables.into_iter().collect() }
+    }
+
+    /// Makes the client for `path` ahead of its first request, which reports any failure.
+    pub(crate) fn prepare(&self, path: &Path) {
+        self.object(path).ok();
+    }
+
+    /// The profile is read each time, so a long job finds keys that have been renewed.
     fn object(&self, path: &Path) -> Result<Object> {
         let text = path.to_str().ok_or_else(|| invalid("it is not in UTF-8"))?;
         let mut names = text.split('/').skip(1).filter(|name| !["", "."].contains(name));
@@ -52,8 +65,7 @@ impl S3Store {
         }
         let key = Key::parse(key)
             .map_err(|_| invalid("a key can have neither `..` nor a control character"))?;
-        let variables = self.variables.clone().unwrap_or_else(settings::environment);
-        Ok(Object { client: Client::shared(Settings::new(bucket, variables)?)?, key })
+        Ok(Object { client: Client::shared(Settings::new(bucket, self.variables.clone())?)?, key })
     }
 }
 

@@ -2,17 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
+use std::sync::Arc;
 use std::time::Duration;
 
-use ini::{Ini, Properties};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::signer::Url;
 use object_store::{Certificate, ClientOptions};
+
+use super::container::ContainerCredentials;
+use super::profile::{Profile, invalid};
 
 const KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
 /// The first that is set counts.
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
 const REGIONS: [&str; 2] = ["AWS_REGION", "AWS_DEFAULT_REGION"];
+const PROFILES: [&str; 2] = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"];
+const IGNORES_ENDPOINTS: &str = "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS";
+const CONTAINER_TOKEN: &str = "AWS_CONTAINER_AUTHORIZATION_TOKEN";
+/// The regions that are not below amazonaws.com, by how their names start.
+const PARTITIONS: [(&str, &str); 6] = [
+    ("cn-", "amazonaws.com.cn"),
+    ("eusc-", "amazonaws.eu"),
+    ("eu-isoe-", "cloud.adc-e.uk"),
+    ("us-iso-", "c2s.ic.gov"),
+    ("us-isob-", "sc2s.sgov.gov"),
+    ("us-isof-", "csp.hci.ic.gov"),
+];
 const INSTANCE: &str = "SHARDKEEP_INSTANCE_CREDENTIALS";
 const TIMEOUT: &str = "SHARDKEEP_S3_TIMEOUT";
 const ATTEMPTS: &str = "AWS_MAX_ATTEMPTS";
@@ -31,30 +46,31 @@ pub(super) fn environment() -> BTreeMap<String, String> {
 #[derive(Clone, PartialEq)]
 pub(super) struct Settings {
     pub(super) bucket: String,
-    /// The most attempts at one request.
+    /// The most attempts at one request. By default, only their time is limited.
     pub(super) attempts: u32,
     /// The timeout of one attempt, to which time for its bytes is added.
     pub(super) timeout: Duration,
     variables: BTreeMap<String, String>,
 }
 
-pub(super) fn invalid(why: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, why.into())
-}
-
 impl Settings {
     pub(super) fn new(bucket: &str, mut variables: BTreeMap<String, String>) -> Result<Self> {
         variables.retain(|_, value| !value.is_empty());
-        let number = |name: &str, default: f64| match variables.get(name).map(|it| it.parse()) {
+        let (attempts, timeout) = Default::default();
+        let mut settings = Self { bucket: bucket.to_owned(), attempts, timeout, variables };
+        settings.add_profile()?;
+        settings.attempts = settings.number(ATTEMPTS, f64::INFINITY)?.ceil() as u32;
+        settings.timeout = Duration::from_secs_f64(settings.number(TIMEOUT, 30.0)?);
+        settings.add_regional_endpoints();
+        settings.check().map(|()| settings)
+    }
+
+    fn number(&self, name: &str, default: f64) -> Result<f64> {
+        match self.get(name).map(str::parse) {
             None => Ok(default),
             Some(Ok(number)) if number > 0.0 && number < 1e6 => Ok(number),
             Some(_) => Err(invalid(format!("{name} must be a number above 0"))),
-        };
-        let (attempts, timeout) = (number(ATTEMPTS, 12.0)?.ceil() as u32, number(TIMEOUT, 30.0)?);
-        let timeout = Duration::from_secs_f64(timeout);
-        let mut settings = Self { bucket: bucket.to_owned(), attempts, timeout, variables };
-        settings.add_profile()?;
-        settings.check().map(|()| settings)
+        }
     }
 
     fn get(&self, name: &str) -> Option<&str> {
@@ -93,60 +109,102 @@ impl Settings {
 
     /// Takes the secrets out of text that a server or a library wrote.
     pub(super) fn redact(&self, text: &str) -> String {
-        let secrets = KEYS.iter().filter_map(|name| self.get(name)).filter(|it| it.len() >= 8);
+        let secrets = KEYS
+            .iter()
+            .chain(&[CONTAINER_TOKEN])
+            .filter_map(|name| self.get(name))
+            .filter(|it| it.len() >= 8);
         secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "(hidden)"))
     }
 
-    /// One section of the file that `variable` names, or else of `name` in its usual place.
-    fn section(&self, variable: &str, name: &str, section: &str) -> Result<Option<Properties>> {
-        let usual = || Some(format!("{}/.aws/{name}", self.get("HOME")?));
-        let Some(path) = self.get(variable).map(str::to_owned).or_else(usual) else {
-            return Ok(None);
-        };
-        match Ini::load_from_file_noescape(&path) {
-            Ok(file) => Ok(file.section(Some(section)).cloned()),
-            Err(ini::Error::Io(error)) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(ini::Error::Io(error)) => Err(invalid(format!("cannot read {path}: {error}"))),
-            Err(ini::Error::Parse(error)) => {
-                Err(invalid(format!("{path} is malformed near line {}", error.line)))
-            }
+    /// The file that `variable` names, or else `name` in its usual place.
+    fn file(&self, variable: &str, name: &str) -> Option<String> {
+        let in_home = |path| Some(format!("{}/{path}", self.get("HOME")?));
+        match self.get(variable) {
+            None => in_home(&*format!(".aws/{name}")),
+            Some(path) => path
+                .strip_prefix("~/")
+                .map_or(Some(path.to_owned()), |it| Some(format!("{}/{it}", self.get("HOME")?))),
         }
     }
 
     /// Takes the settings that no variable gives from the AWS profile.
     fn add_profile(&mut self) -> Result<()> {
-        let name = self.get("AWS_PROFILE").unwrap_or("default");
-        let heading = if name == "default" { name.to_owned() } else { format!("profile {name}") };
-        let sections = [
-            self.section("AWS_SHARED_CREDENTIALS_FILE", "credentials", name),
-            self.section("AWS_CONFIG_FILE", "config", &heading),
-        ];
-        // With keys in the variables, a job does not depend on files that it has not asked for.
-        let is_needed = !self.has_keys() || name != "default";
-        let mut found = Vec::new();
-        for section in sections {
-            found.extend(section.or_else(|error| if is_needed { Err(error) } else { Ok(None) })?);
-        }
-        if found.is_empty() && name != "default" {
+        let chosen = PROFILES.iter().find_map(|variable| Some((variable, self.get(variable)?)));
+        let (variable, name) = chosen.unwrap_or((&PROFILES[0], "default"));
+        let credentials = self.file("AWS_SHARED_CREDENTIALS_FILE", "credentials");
+        let config = self.file("AWS_CONFIG_FILE", "config");
+        let profile = match Profile::read(name, credentials, config.clone()) {
+            // With keys in the variables, a job does not depend on files that it has not asked for.
+            Err(_) if self.has_keys() && name == "default" => {
+                Profile::read(name, None, config).unwrap_or_default()
+            }
+            profile => profile?,
+        };
+        if profile.sections().next().is_none() && name != "default" {
             return Err(invalid(format!(
-                "AWS_PROFILE is {name}, and AWS's files have no such profile"
+                "{variable} is {name}, and AWS's files have no such profile"
             )));
         }
-        for section in found {
-            let keys = KEYS.iter().filter(|_| !self.has_keys()).map(|it| (*it, it.to_lowercase()));
-            let mut wanted = Vec::from_iter(keys);
-            if REGIONS.iter().all(|name| self.get(name).is_none()) {
-                wanted.push((REGIONS[0], "region".into()));
-            }
-            wanted.extend(self.endpoint().is_none().then(|| (ENDPOINTS[0], "endpoint_url".into())));
-            for (variable, setting) in wanted {
-                match section.get(setting).filter(|it| !it.is_empty()) {
-                    Some(value) => self.variables.insert(variable.into(), value.into()),
-                    None => self.variables.remove(variable),
-                };
-            }
+        if !self.has_keys() && profile.get("role_arn").is_some() {
+            return Err(invalid(format!(
+                "the AWS profile {name} assumes a role, which is not supported; put the role's keys in \
+                 the environment, as `aws configure export-credentials --format env` prints them"
+            )));
+        }
+        // Keys come from one section together, or not at all.
+        let has_keys =
+            |it: &&BTreeMap<_, _>| KEYS[..2].iter().any(|key| it.contains_key(&key.to_lowercase()));
+        if let Some(section) = profile.sections().find(has_keys).filter(|_| !self.has_keys()) {
+            self.variables.remove(KEYS[2]);
+            let keys = KEYS
+                .iter()
+                .filter_map(|&key| Some((key.into(), section.get(&key.to_lowercase())?.clone())));
+            self.variables.extend(keys);
+        }
+        self.add_default(&REGIONS, profile.get("region"));
+        self.add_default(&ENDPOINTS, profile.endpoint());
+        for variable in [IGNORES_ENDPOINTS, ATTEMPTS, "AWS_CA_BUNDLE"] {
+            self.add_default(&[variable], profile.get(&variable["AWS_".len()..].to_lowercase()));
+        }
+        if self.is_on(IGNORES_ENDPOINTS) {
+            self.variables.retain(|name, _| !ENDPOINTS.contains(&&**name));
         }
         Ok(())
+    }
+
+    /// Sets the first of `variables`, unless one of them is set.
+    fn add_default(&mut self, variables: &[&str], value: Option<&str>) {
+        if variables.iter().all(|name| self.get(name).is_none()) {
+            self.variables.extend(value.map(|it| (variables[0].to_owned(), it.to_owned())));
+        }
+    }
+
+    /// object_store takes every region to be below amazonaws.com.
+    fn add_regional_endpoints(&mut self) {
+        let region = self.region().to_owned();
+        let Some((_, domain)) = PARTITIONS.iter().find(|it| region.starts_with(it.0)) else {
+            return;
+        };
+        let is_hosted = self.is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST");
+        let bucket = if is_hosted { format!("{}.", self.bucket) } else { String::new() };
+        self.add_default(&ENDPOINTS, Some(&format!("https://{bucket}s3.{region}.{domain}")));
+        self.add_default(
+            &["AWS_ENDPOINT_URL_STS"],
+            Some(&format!("https://sts.{region}.{domain}")),
+        );
+    }
+
+    /// The container's agent, unless object_store can reach it or would prefer another source.
+    fn container(&self) -> Option<object_store::Result<ContainerCredentials>> {
+        let others = [
+            "AWS_WEB_IDENTITY_TOKEN_FILE",
+            "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+        ];
+        let is_next = self.uses_instance() && others.iter().all(|name| self.get(name).is_none());
+        let address = self.get("AWS_CONTAINER_CREDENTIALS_FULL_URI").filter(|_| is_next)?;
+        Some(ContainerCredentials::new(address, self.get(CONTAINER_TOKEN)))
     }
 
     /// Rejects malformed settings, many of which would make object_store panic.
@@ -219,11 +277,33 @@ impl Settings {
         if let Some(endpoint) = self.endpoint() {
             builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint);
         }
+        if let Some(container) = self.container() {
+            builder = builder.with_credentials(Arc::new(container.map_err(Error::other)?));
+        }
         if !self.has_keys() && !self.uses_instance() {
             // Without keys, object_store would turn to the metadata address.
             builder = builder.with_access_key_id("anonymous").with_secret_access_key("anonymous");
         }
         builder = builder.with_bucket_name(&self.bucket).with_region(self.region());
         Ok(builder.with_disable_bulk_delete(true))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A request would go to AWS itself, so only the address is checked.
+    #[test]
+    fn a_region_of_another_partition_has_its_own_domain() {
+        let server = |more: &[(&str, &str)]| {
+            let variables = [("AWS_SKIP_SIGNATURE", "true")].iter().chain(more);
+            let variables = variables.map(|(name, value)| (name.to_string(), value.to_string()));
+            Settings::new("bucket", variables.collect()).unwrap().server()
+        };
+        let (china, own) = (("AWS_REGION", "cn-north-1"), ("AWS_ENDPOINT_URL", "http://own"));
+        assert_eq!(server(&[china]), "https://s3.cn-north-1.amazonaws.com.cn");
+        assert_eq!(server(&[china, own]), "http://own");
+        assert_eq!(server(&[own, (IGNORES_ENDPOINTS, "true")]), "AWS in us-east-1");
     }
 }

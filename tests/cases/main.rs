@@ -15,6 +15,7 @@ mod faults;
 mod format;
 mod jobs;
 mod layouts;
+mod long_runs;
 mod mixed_runs;
 mod per_rank;
 mod properties;
@@ -29,6 +30,7 @@ mod sshfs;
 mod stale_listings;
 mod storage;
 mod stores;
+mod tcp;
 mod unshared;
 mod values;
 

@@ -1,5 +1,6 @@
 //! What a folder holds: a checkpoint, the remains of one, or a run of them.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use shardkeep_format::{Manifest, Summary};
@@ -43,6 +44,9 @@ pub(crate) struct StepFolder {
 
 /// A commit's generation, sequence and step. It is higher for a later commit.
 pub(crate) type Position = (u64, u64, u64);
+
+/// Whole checkpoints that need not be read again, by their folders.
+pub(crate) type Summaries = HashMap<PathBuf, Summary>;
 
 /// A folder is listed again, since a manifest may be renamed during a listing or just after it.
 const LOOKS: usize = 3;
@@ -133,9 +137,23 @@ impl Folder<'_> {
 
     /// The steps among `names`, from the lowest.
     pub(super) fn examine_steps(&self, names: &[String]) -> Result<Vec<StepFolder>> {
-        let mut steps: Vec<_> =
-            names.iter().filter_map(|name| Some((step_of(name)?, self.path.join(name)))).collect();
-        steps.sort();
+        self.examine_unknown_steps(names, &Summaries::new())
+    }
+
+    /// As `examine_steps`. A `known` one is taken for what it was, and has no names.
+    pub(super) fn examine_unknown_steps(
+        &self,
+        names: &[String],
+        known: &Summaries,
+    ) -> Result<Vec<StepFolder>> {
+        let steps = names.iter().filter_map(|name| Some((step_of(name)?, self.path.join(name))));
+        let (is_imported, is_abandoned) = (false, false);
+        let (recalled, unknown): (Vec<_>, Vec<_>) = steps.partition(|it| known.contains_key(&it.1));
+        let recall = |(step, path): (u64, PathBuf)| {
+            let (summary, names) = (known[&path], Vec::new());
+            let condition = Condition::Committed { summary, is_marked: false, displaced_to: None };
+            StepFolder { step, path, condition, names, is_link: false, is_imported, is_abandoned }
+        };
         let examine = |(step, path): (u64, PathBuf)| {
             let ((mut condition, names), is_link) =
                 (self.at(&path).examine()?, self.store.is_link(&path));
@@ -145,10 +163,12 @@ impl Folder<'_> {
                     "it is a link that leads to nothing",
                 ));
             }
-            let (is_imported, is_abandoned) = (false, false);
             Ok(StepFolder { step, path, condition, names, is_link, is_imported, is_abandoned })
         };
-        in_parallel(steps, examine)
+        let mut entries = in_parallel::<_, _, Error>(unknown, examine)?;
+        entries.extend(recalled.into_iter().map(recall));
+        entries.sort_by(|a, b| (a.step, &a.path).cmp(&(b.step, &b.path)));
+        Ok(entries)
     }
 }
 

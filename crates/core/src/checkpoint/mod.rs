@@ -19,7 +19,7 @@ mod visibility;
 
 pub(crate) use commit::now_ms;
 pub use commit::publish;
-pub(crate) use condition::{Condition, Position, StepFolder, ranked};
+pub(crate) use condition::{Condition, Position, StepFolder, Summaries, ranked};
 pub use dcp_marker::{has_dcp_marker, holds_checkpoint, write_dcp_marker};
 pub use find::checkpoints_in;
 pub(crate) use find::{check_is_run, lost, not_found, passed_over};

@@ -1,6 +1,6 @@
 //! What a run holds, by its listing and its generation files together.
 
-use super::condition::{Position, StepFolder};
+use super::condition::{Position, StepFolder, Summaries};
 use super::folder::Folder;
 use super::generation_file::{GenerationFile, History, last_commit};
 use super::names::{save_id, step_name};
@@ -20,13 +20,21 @@ pub(crate) struct ScannedRun {
 impl Folder<'_> {
     /// The folder as a run.
     pub(crate) fn scan(&self) -> Result<ScannedRun> {
+        self.scan_knowing(&Summaries::new())
+    }
+
+    /// As `scan`, but the `known` steps are only looked for in the listing.
+    pub(crate) fn scan_knowing(&self, known: &Summaries) -> Result<ScannedRun> {
         let (mut earlier, mut expected) = (None, None);
         for _ in 0..ATTEMPTS {
             let (mut names, generation_files) = self.generation_files(expected)?;
             names.extend(last_commit(&generation_files).map(|(.., step)| step_name(step)));
             names.sort();
             names.dedup();
-            let mut run = ScannedRun { entries: self.examine_steps(&names)?, generation_files };
+            let mut run = ScannedRun {
+                entries: self.examine_unknown_steps(&names, known)?,
+                generation_files,
+            };
             run.mark_imported();
             run.mark_abandoned();
             let has_imported = run.entries.iter().any(|entry| entry.is_imported);

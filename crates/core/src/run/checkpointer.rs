@@ -1,11 +1,14 @@
 //! The training loop's side of a run.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use shardkeep_comm::Channel;
 use shardkeep_format::Commit;
 
+use super::known_steps::KnownSteps;
 use super::prune::Pruner;
 use super::resume::load_newest;
 use super::retention::Retention;
@@ -37,6 +40,7 @@ pub struct Checkpointer {
     run: Location,
     schedule: Schedule,
     retention: Retention,
+    known_steps: Arc<Mutex<KnownSteps>>,
     step_votes: StepVotes,
     start: Option<Start>,
     /// The last save's place in the run, once this job has taken the run over.
@@ -103,6 +107,7 @@ impl Checkpointer {
             run: GivenPath::new(run).absolute().locate(&mut call)?,
             schedule,
             retention,
+            known_steps: Arc::default(),
             step_votes: call.ranks.vote(step_votes)?,
             start: None,
             last_metric: None,
@@ -117,6 +122,8 @@ impl Checkpointer {
     /// From the checkpoint of `step`, or else from the one that was committed last.
     pub fn resume(&mut self, step: Option<u64>, mut into: Destination<'_, '_>) -> Result<Resumed> {
         self.comm.background.settle(&self.settings)?;
+        self.renew_store()?;
+        self.known_steps = Arc::default();
         let name = format!("a resume of {} at step {step:?}", self.name.display());
         let mut call = Call::open(&self.comm.channel, &self.settings, &name)?;
         let newest = call.ranks.on_rank_zero(|| Ok(self.run.folder().scan()?.newest()))?;
@@ -217,6 +224,12 @@ impl Checkpointer {
         Ok(Stepped { stop: true, save: Some(save) })
     }
 
+    /// Reads the environment variables again, in which the program may have renewed its keys.
+    fn renew_store(&mut self) -> Result<()> {
+        let settings = self.settings.for_background(&self.run.path, self.comm.rank());
+        Location::new(&settings, &self.run.path).map(|run| self.run = run)
+    }
+
     /// Does `work` on rank 0, for all.
     fn on_run<T: Sendable>(
         &self,
@@ -234,6 +247,7 @@ impl Checkpointer {
         state: StateOrError<'_, '_>,
         at_once: bool,
     ) -> Result<PendingSave> {
+        self.renew_store()?;
         let metric =
             self.last_metric.as_ref().filter(|it| it.0 == step).map(|it| it.1()).transpose();
         // A metric that cannot be read fails the save on all ranks.
@@ -249,7 +263,7 @@ impl Checkpointer {
         self.last_commit = Some(commit);
         let name = save_call_name(&self.name.join(step_name(step)));
         let (run, retention) = (self.run.clone(), self.retention.clone());
-        let start = self.start.map_or(0, |it| it.step);
+        let (start, known) = (self.start.map_or(0, |it| it.step), self.known_steps.clone());
         let job = move |call: &mut Call<'_>, contents: &Result<Contents<'_>>| {
             let (written, settings) = (run.at(run.path.join(step_name(step))), call.settings);
             let mut report = save_to(call, contents, &written, CommitOrder::Owner(commit))?;
@@ -264,8 +278,12 @@ impl Checkpointer {
             // Leftovers come from earlier jobs, so with nothing to expire one pass is enough.
             if call.rank() == 0 && (!retention.keeps_all() || commit.sequence == 1) {
                 let pruner = Pruner { settings, run: &run, retention: &retention };
-                let pruned =
-                    pruner.prune_after(&mut call.workers(), &written.path, commit.run_generation);
+                let pruned = pruner.prune_after(
+                    &mut call.workers(),
+                    &written.path,
+                    commit.run_generation,
+                    &mut known.lock(),
+                );
                 notes.extend(pruned.err().map(|error| format!("old checkpoints remain: {error}")));
             }
             report.notes.extend(call.ranks.collect(Ok(notes))?);

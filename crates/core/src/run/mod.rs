@@ -1,6 +1,7 @@
 //! A run: a folder of checkpoints by step, and the job that keeps it.
 
 mod checkpointer;
+mod known_steps;
 mod listing;
 mod prune;
 mod resume;

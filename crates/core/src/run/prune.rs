@@ -1,13 +1,15 @@
 //! Applying a retention to a run folder, and clearing away what dead saves left.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+use super::known_steps::{KnownSteps, relied_on};
 use super::retention::Retention;
 use crate::checkpoint::{
-    Condition, Folder, Location, Marker, StepFolder, check_files_exist, check_is_run, check_owner,
-    is_whole, not_found, now_ms,
+    Condition, Folder, Location, Marker, StepFolder, Summaries, check_files_exist, check_is_run,
+    check_owner, is_whole, not_found, now_ms,
 };
 use crate::error::{Error, ErrorExt, Result};
 use crate::settings::Settings;
@@ -35,7 +37,7 @@ impl Pruner<'_> {
     pub fn prune(&self, workers: &mut Workers<'_>, dry_run: bool) -> Result<Pruned> {
         let (run, retention) = (self.run.folder(), self.retention);
         retention.check()?;
-        let entries = self.scan(workers, !dry_run)?;
+        let entries = self.scan(workers, !dry_run, &Summaries::new())?;
         let sound = entries.iter().filter(|entry| entry.is_sound() && !entry.is_abandoned);
         let Some(newest) = sound.max_by_key(|entry| entry.order()) else {
             return Err(match entries.iter().any(StepFolder::is_checkpoint) {
@@ -64,23 +66,41 @@ impl Pruner<'_> {
         workers: &mut Workers<'_>,
         written: &Path,
         generation: u64,
+        known: &mut KnownSteps,
     ) -> Result<Pruned> {
-        let (run, retention, entries) =
-            (self.run.folder(), self.retention, self.scan(workers, true)?);
-        let newest = entries.iter().find(|entry| entry.path == written && entry.is_sound());
-        let expired = newest
-            .map(|newest| retention.expired(&entries, newest, now_ms()))
-            .transpose()?
-            .unwrap_or_default();
-        // Checked after the scan, so that nothing in it is a newer job's.
-        remove(workers, run, &entries, &expired, |run| check_owner(run, generation).map(|()| true))
+        let (run, retention) = (self.run.folder(), self.retention);
+        // After a failure nothing is remembered, so that what was left is looked at again.
+        let mut remembered = std::mem::take(known);
+        remembered.summaries.remove(written);
+        loop {
+            let entries = self.scan(workers, true, &remembered.summaries)?;
+            let newest = entries.iter().find(|entry| entry.path == written && entry.is_sound());
+            let expired = newest.map(|newest| retention.expired(&entries, newest, now_ms()));
+            let expired = expired.transpose()?.unwrap_or_default();
+            let relied_on = relied_on(&entries, retention).filter(|_| !expired.is_empty());
+            if remembered.forget(expired.iter().copied().chain(relied_on)) {
+                continue;
+            }
+            // Checked after the scan, so that nothing in it is a newer job's.
+            let is_owner = |run: Folder<'_>| check_owner(run, generation).map(|()| true);
+            let pruned = remove(workers, run, &entries, &expired, is_owner)?;
+            remembered.remember(&entries, retention);
+            remembered.forget(expired.into_iter());
+            *known = remembered;
+            return Ok(pruned);
+        }
     }
 
     /// Scans the run. A checkpoint that is marked as damaged would be removed, so it is verified again
     /// first: the cause, such as a copy that had not finished, may have gone.
-    fn scan(&self, workers: &mut Workers<'_>, may_write: bool) -> Result<Vec<StepFolder>> {
+    fn scan(
+        &self,
+        workers: &mut Workers<'_>,
+        may_write: bool,
+        known: &Summaries,
+    ) -> Result<Vec<StepFolder>> {
         let (run, retention) = (self.run.folder(), self.retention);
-        let mut entries = run.scan()?.entries;
+        let mut entries = run.scan_knowing(known)?.entries;
         let newest = entries.iter().max_by_key(|entry| entry.order()).map_or(0, |entry| entry.step);
         for entry in entries
             .iter_mut()
@@ -108,7 +128,8 @@ fn remove(
     expired: &[&StepFolder],
     may: impl Fn(Folder<'_>) -> Result<bool> + Sync,
 ) -> Result<Pruned> {
-    let is_expired = |entry: &StepFolder| expired.iter().any(|other| other.path == entry.path);
+    let expired = HashSet::<_>::from_iter(expired.iter().map(|it| &it.path));
+    let is_expired = |entry: &StepFolder| expired.contains(&entry.path);
     let pruned = Mutex::new(Pruned::default());
     let jobs = entries.iter().filter(|entry| is_expired(entry) || Folder::has_leftovers(entry));
     workers.run(1, 0, jobs, |(), entry| {

@@ -1,6 +1,7 @@
 //! Which of a run's checkpoints stay.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::checkpoint::{Condition, StepFolder, ranked};
@@ -72,6 +73,14 @@ impl Retention {
         self.last.is_none() && self.age.is_none() && self.every.is_none() && self.best.is_none()
     }
 
+    /// The sound entries that have a metric, best first.
+    pub(super) fn ranked<'a>(
+        &self,
+        entries: impl Iterator<Item = &'a StepFolder>,
+    ) -> Vec<&'a StepFolder> {
+        ranked(entries, self.direction.map(|it| it == BestMode::Max))
+    }
+
     /// The checkpoints to remove, given the newest sound one. It and all higher steps stay.
     pub(super) fn expired<'a>(
         &self,
@@ -84,20 +93,23 @@ impl Retention {
         let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
         last.sort_by_key(|entry| Reverse(entry.order()));
         last.truncate(self.last.unwrap_or(0));
-        let mut best = ranked(reached(), self.direction.map(|it| it == BestMode::Max));
+        let mut best = self.ranked(reached());
         let has_other_rules = !Self { best: None, ..self.clone() }.keeps_all();
         ensure!(
             self.best.is_none() || has_other_rules || !best.is_empty(),
             "only the best are to be kept, but no checkpoint has a metric"
         );
         best.truncate(self.best.unwrap_or(0));
+        let chosen = HashSet::<_>::from_iter(
+            last.into_iter().chain(best).chain([newest]).map(|it| &it.path),
+        );
 
         let is_kept = |entry: &StepFolder| match &entry.condition {
             Condition::Committed { summary, is_marked: false, .. } => {
                 let age = Duration::from_millis(now_ms.saturating_sub(summary.commit.time_ms));
                 self.age.is_some_and(|most| age < most)
                     || self.every.is_some_and(|steps| entry.step.is_multiple_of(steps))
-                    || last.iter().chain(&best).chain([&newest]).any(|kept| kept.path == entry.path)
+                    || chosen.contains(&entry.path)
             }
             Condition::Committed { is_marked: true, .. } => false,
             Condition::Unreadable(error) => error.kind() != ErrorKind::Corrupt,

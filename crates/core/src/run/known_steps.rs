@@ -1,0 +1,56 @@
+//! What a run's owner remembers of its checkpoints, so that a save need not read all their manifests.
+//!
+//! Anyone may damage or replace a checkpoint meanwhile. So no removal rests on memory alone: what is
+//! to go is read again, and so are the newest and the best that stay. The others are read in turns.
+
+use std::cmp::Reverse;
+
+use super::retention::Retention;
+use crate::checkpoint::{Condition, StepFolder, Summaries};
+
+/// How many of the newest checkpoints, of the best, and of the others are read at each save.
+const REREAD: usize = 4;
+/// With fewer checkpoints than this, all are read.
+const LEAST_REMEMBERED: usize = 16;
+
+#[derive(Default)]
+pub(super) struct KnownSteps {
+    pub(super) summaries: Summaries,
+    /// The step that was last read in its turn.
+    turn: u64,
+}
+
+impl KnownSteps {
+    /// Remembers the plain, whole checkpoints of a scan, except those that the next is to read.
+    pub(super) fn remember(&mut self, entries: &[StepFolder], retention: &Retention) {
+        let plain = |entry: &StepFolder| match entry.condition {
+            Condition::Committed { summary, is_marked: false, displaced_to: None }
+                if !entry.is_link && entries.len() >= LEAST_REMEMBERED =>
+            {
+                Some((entry.path.clone(), summary))
+            }
+            _ => None,
+        };
+        self.summaries = entries.iter().filter_map(plain).collect();
+        let (earlier, later) = entries.split_at(entries.partition_point(|it| it.step <= self.turn));
+        let in_turn = Vec::from_iter(later.iter().chain(earlier).take(REREAD));
+        self.turn = in_turn.last().map_or(0, |it| it.step);
+        self.forget(in_turn.into_iter().chain(relied_on(entries, retention)));
+    }
+
+    /// Returns whether any of `entries` was remembered.
+    pub(super) fn forget<'a>(&mut self, entries: impl Iterator<Item = &'a StepFolder>) -> bool {
+        entries.filter(|entry| self.summaries.remove(&entry.path).is_some()).count() > 0
+    }
+}
+
+/// The checkpoints that must be there before others may go.
+pub(super) fn relied_on<'a>(
+    entries: &'a [StepFolder],
+    retention: &Retention,
+) -> impl Iterator<Item = &'a StepFolder> + use<'a> {
+    let mut newest = Vec::from_iter(entries.iter().filter(|it| it.is_sound() && !it.is_abandoned));
+    newest.sort_by_key(|entry| Reverse(entry.order()));
+    let best = retention.ranked(entries.iter().filter(|it| !it.is_abandoned));
+    newest.into_iter().take(REREAD).chain(best.into_iter().take(REREAD))
+}

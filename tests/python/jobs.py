@@ -22,12 +22,15 @@ BIN = Path(sys.executable).parent
 DEADLINE = 180
 
 
-def run(world, rank_code, *arguments, may_die=()):
+def run(world, rank_code, *arguments, may_die=(), join=None):
     """Runs `rank_code` on each rank of a gloo job, and returns what each returned."""
+
+    def join_by_file(rank, folder):
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
 
     def rank_main(rank, folder):
         try:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
+            (join or join_by_file)(rank, folder)
             outcome = True, rank_code(*arguments)
         except BaseException:
             outcome = False, traceback.format_exc()

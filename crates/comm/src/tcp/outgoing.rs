@@ -68,8 +68,15 @@ impl Outgoing {
     }
 
     pub(super) fn has_unwritten(&self) -> bool {
-        let end = self.greeting.first + self.queue.len() as u64;
-        self.connection.as_ref().is_some_and(|it| it.next < end)
+        self.connection
+            .as_ref()
+            .is_some_and(|it| it.next < self.greeting.first + self.window() as u64)
+    }
+
+    /// How many messages may be written. After a failure it is one until the peer answers, so that
+    /// connections which keep breaking still get an acknowledgement through.
+    fn window(&self) -> usize {
+        if self.pause.is_zero() { self.queue.len() } else { self.queue.len().min(1) }
     }
 
     pub(super) fn should_connect(&self) -> bool {
@@ -118,8 +125,10 @@ impl Outgoing {
 
     /// Writes as much as fits.
     pub(super) fn write(&mut self) -> io::Result<()> {
+        let window = self.window();
         let Some(it) = &mut self.connection else { return Ok(()) };
-        while let Some(message) = self.queue.get((it.next - self.greeting.first) as usize) {
+        let at = |it: &Connection| (it.next - self.greeting.first) as usize;
+        while let Some(message) = self.queue.get(at(it)).filter(|_| at(it) < window) {
             let head = (message.bytes.len() as u32).to_le_bytes();
             let mut rest = &mut [IoSlice::new(&head), IoSlice::new(&message.bytes)][..];
             IoSlice::advance_slices(&mut rest, it.written);

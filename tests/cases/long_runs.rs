@@ -8,7 +8,7 @@ use std::time::Duration;
 use shardkeep::{Communicator, Options, Retention, Step};
 use shardkeep_tests::simulated::{Fate, SimulatedStore};
 use shardkeep_tests::trainee::{each, job_alone, on_store, resumed, steps_in};
-use shardkeep_tests::{edit, on_ranks, scratch};
+use shardkeep_tests::{assert_says, edit, on_ranks, scratch};
 
 const RUN: &str = "/run";
 
@@ -73,6 +73,30 @@ fn a_step_that_was_damaged_since_it_was_last_read_does_not_count_as_kept() {
     (304..320).for_each(|step| drop(save(step)));
     let kept = (1..=31).map(|it| it * 10).filter(|&it| it != 100).chain([318, 319]);
     assert_eq!(steps_in(run), Vec::from_iter(kept));
+}
+
+#[test]
+fn a_save_comes_after_plain_saves_and_copies_into_a_long_run() {
+    let (folder, comm, keep_all) = (scratch(), Communicator::solo(), Retention::new());
+    let (run, other) = (&folder.path().join("run"), &folder.path().join("other"));
+    job_alone(&Options::new(), other, &keep_all, each(1..=40)).unwrap();
+    let (mut checkpointer, mut trainee, _) =
+        resumed(&Options::new(), &comm, run, &keep_all).unwrap();
+    for step in 101..=125 {
+        match step {
+            120 => (0..3).for_each(|_| {
+                shardkeep::save(&comm, &trainee.at(103), run.join("step-00000103")).unwrap();
+            }),
+            122 => std::fs::rename(other.join("step-00000040"), run.join("step-00000040")).unwrap(),
+            _ => {}
+        }
+        checkpointer.save(step, &trainee.at(step)).unwrap().wait().unwrap();
+        assert_eq!(shardkeep::read(run).unwrap().value("version"), Ok(step));
+    }
+    // The loss of the last step is still noticed.
+    std::fs::remove_dir_all(run.join("step-00000125")).unwrap();
+    let report = resumed(&Options::new(), &comm, run, &keep_all).unwrap().2.report.unwrap();
+    assert_says(report.notes.concat(), &["fell back to step 124"]);
 }
 
 #[test]

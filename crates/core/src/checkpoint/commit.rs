@@ -37,7 +37,7 @@ pub fn publish(
 ) -> Result<Report> {
     let (folder, settings, rank, size) =
         (location.folder(), call.settings, call.rank(), call.size());
-    let (path, timeout) = (folder.path, settings.timeout);
+    let (path, timeout, order) = (folder.path, settings.timeout, &order);
     let (id, is_new, path_on_rank_zero) = call.ranks.on_rank_zero(|| {
         let claim = Claim::take(folder, order, timeout).map_err(|it| order.explain(folder, it))?;
         Ok((claim.id, claim.is_new, path.as_os_str().to_owned()))
@@ -110,7 +110,7 @@ fn committed(folder: Folder<'_>) -> Result<(Option<SaveId>, Vec<String>)> {
 
 struct Claim<'a> {
     folder: Folder<'a>,
-    order: CommitOrder,
+    order: &'a CommitOrder,
     id: SaveId,
     /// Whether the folder was made for this save.
     is_new: bool,
@@ -118,7 +118,7 @@ struct Claim<'a> {
 
 impl<'a> Claim<'a> {
     /// Takes the folder's next generation, and fences off older writers.
-    fn take(folder: Folder<'a>, order: CommitOrder, timeout: Duration) -> Result<Self> {
+    fn take(folder: Folder<'a>, order: &'a CommitOrder, timeout: Duration) -> Result<Self> {
         ensure!(!folder.path.as_os_str().is_empty(), "the checkpoint's path is empty");
         let is_run = folder.examine_steps(&folder.relist()?)?.iter().any(StepFolder::is_checkpoint);
         let (path, parent) = (folder.path.display(), folder.parent().path.display());

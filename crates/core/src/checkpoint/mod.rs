@@ -29,7 +29,7 @@ pub use location::Location;
 pub use names::{MANIFEST, is_desktop_file};
 pub(crate) use names::{Marker, step_name};
 pub use opened::Checkpoint;
-pub use ownership::CommitOrder;
+pub use ownership::{CommitOrder, LastCommit};
 pub(crate) use ownership::{check_owner, record_commit, take_over};
 pub(crate) use scan::ScannedRun;
 pub use verify::verify;

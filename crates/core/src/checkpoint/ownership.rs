@@ -3,8 +3,10 @@
 //! A job creates its generation's file and then drops the claims that it finds. A writer creates its
 //! claim and then looks for a higher generation. So one of the two always sees the other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use shardkeep_format::{Commit, Manifest};
 use shardkeep_store::{if_there, in_parallel};
 
@@ -16,22 +18,35 @@ use super::scan::ScannedRun;
 use super::visibility::VisibilityWait;
 use crate::error::{Error, ErrorExt, ErrorKind, Result, ensure};
 
+/// With this many steps, an owner does not read the same manifests at every commit.
+const MANY_STEPS: usize = 16;
+/// It then leaves this gap in its numbers, for plain saves that may have replaced one of those steps.
+const SEQUENCE_GAP: u64 = 1 << 16;
+
+/// What a run's owner knew at its last commit.
+#[derive(Debug, Default)]
+pub struct LastCommit {
+    pub(crate) sequence: u64,
+    /// The steps whose places in the order that commit came after.
+    steps: HashSet<String>,
+}
+
 /// How a commit gets its place among a run's.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub enum CommitOrder {
     /// After all others, if the folder is a step of a run.
     Latest,
     /// That of the checkpoint which this one is a copy of.
     Kept(Commit),
     /// As given by the job that owns the run. The commit fails if another job has taken over.
-    Owner(Commit),
+    Owner(Commit, Arc<Mutex<LastCommit>>),
 }
 
 impl CommitOrder {
     /// Fails if the writer into `folder` has lost its run.
     pub(super) fn check(&self, folder: Folder<'_>) -> Result<()> {
         match self {
-            Self::Owner(commit) => {
+            Self::Owner(commit, _) => {
                 ensure!(
                     !folder.store.is_link(folder.path),
                     "{} is a link, perhaps into another run, so it will not be replaced",
@@ -56,17 +71,22 @@ impl CommitOrder {
     pub(super) fn commit(&self, folder: Folder<'_>, time_ms: u64) -> Result<Commit> {
         match *self {
             Self::Kept(commit) if commit.sequence > 0 => Ok(commit),
-            Self::Owner(commit) => {
+            Self::Owner(commit, ref own) => {
                 // A successor drops only the claims that its listings show.
                 self.check(folder)?;
+                let own = &mut *own.lock();
+                let has_many = own.steps.len() >= MANY_STEPS;
+                let is_unread = |name: &String| !has_many || !own.steps.contains(name);
                 // Plain saves into the run count on from the owner's, so the owner counts on from them.
-                let (generation, last) = latest_in(folder.parent())?;
+                let ((generation, last), steps) = latest_in(folder.parent(), is_unread)?;
+                let last = if generation == commit.run_generation { last } else { 0 };
                 let next =
-                    if generation == commit.run_generation { last.saturating_add(1) } else { 0 };
-                Ok(Commit { time_ms, sequence: commit.sequence.max(next), ..commit })
+                    last.max(own.sequence).saturating_add(if has_many { SEQUENCE_GAP } else { 1 });
+                *own = LastCommit { sequence: commit.sequence.max(next), steps };
+                Ok(Commit { time_ms, sequence: own.sequence, ..commit })
             }
             _ if folder.is_step() => {
-                let (run_generation, last) = latest_in(folder.parent())?;
+                let ((run_generation, last), _) = latest_in(folder.parent(), |_| true)?;
                 let sequence = last.saturating_add(1);
                 Ok(Commit { time_ms, run_generation, sequence, ..Commit::default() })
             }
@@ -75,19 +95,25 @@ impl CommitOrder {
     }
 }
 
-/// The highest generation and sequence in a run. It reads only the start of each manifest, since a
-/// run may have thousands; a damaged number can only put the next commit further ahead.
-fn latest_in(run: Folder<'_>) -> Result<(u64, u64)> {
+/// The highest generation and sequence among a run's steps that are `wanted`, and the names of all
+/// that are not vacant. It reads only the start of each manifest, since a run may have thousands; a
+/// damaged number can only put the next commit further ahead.
+fn latest_in(
+    run: Folder<'_>,
+    wanted: impl Fn(&String) -> bool,
+) -> Result<((u64, u64), HashSet<String>)> {
     let (names, generation_files) = run.generation_files(None)?;
     let recorded =
         last_commit(&generation_files).map(|(generation, sequence, _)| (generation, sequence));
     let steps = names.into_iter().filter(|name| step_of(name).is_some());
-    let places = in_parallel(steps.collect(), |name| {
-        let start = run.at(&run.path.join(name)).read_start(MANIFEST, 256)?;
-        let commit = start.and_then(|start| Manifest::peek_commit(&start)).unwrap_or_default();
-        Ok((commit.run_generation, commit.sequence))
-    });
-    places.map(|all| all.into_iter().chain(recorded).max().unwrap_or_default())
+    let (wanted, others): (Vec<_>, Vec<_>) = steps.partition(wanted);
+    let commits = in_parallel(wanted, |name| {
+        let start = run.at(&run.path.join(&name)).read_start(MANIFEST, 256)?;
+        Result::<_>::Ok(start.and_then(|start| Manifest::peek_commit(&start)).map(|it| (name, it)))
+    })?;
+    let places = commits.iter().flatten().map(|(_, it)| (it.run_generation, it.sequence));
+    let latest = places.chain(recorded).max().unwrap_or_default();
+    Ok((latest, commits.into_iter().flatten().map(|it| it.0).chain(others).collect()))
 }
 
 pub(crate) fn check_owner(run: Folder<'_>, generation: u64) -> Result<()> {

@@ -19,7 +19,9 @@ use super::takeover::{Start, begin_generation, check_may_save};
 use crate::background::{PendingSave, PendingSaveExt};
 use crate::call::Call;
 use crate::calls::{save_call_name, save_to};
-use crate::checkpoint::{CommitOrder, Folder, GivenPath, Location, record_commit, step_name};
+use crate::checkpoint::{
+    CommitOrder, Folder, GivenPath, LastCommit, Location, record_commit, step_name,
+};
 use crate::collective::Sendable;
 use crate::communicator::Communicator;
 use crate::error::{Result, ensure};
@@ -40,7 +42,9 @@ pub struct Checkpointer {
     run: Location,
     schedule: Schedule,
     retention: Retention,
+    /// What rank 0's saves remember of the run.
     known_steps: Arc<Mutex<KnownSteps>>,
+    committed: Arc<Mutex<LastCommit>>,
     step_votes: StepVotes,
     start: Option<Start>,
     /// The last save's place in the run, once this job has taken the run over.
@@ -108,6 +112,7 @@ impl Checkpointer {
             schedule,
             retention,
             known_steps: Arc::default(),
+            committed: Arc::default(),
             step_votes: call.ranks.vote(step_votes)?,
             start: None,
             last_metric: None,
@@ -123,7 +128,6 @@ impl Checkpointer {
     pub fn resume(&mut self, step: Option<u64>, mut into: Destination<'_, '_>) -> Result<Resumed> {
         self.comm.background.settle(&self.settings)?;
         self.renew_store()?;
-        self.known_steps = Arc::default();
         let name = format!("a resume of {} at step {step:?}", self.name.display());
         let mut call = Call::open(&self.comm.channel, &self.settings, &name)?;
         let newest = call.ranks.on_rank_zero(|| Ok(self.run.folder().scan()?.newest()))?;
@@ -133,6 +137,7 @@ impl Checkpointer {
         (self.start, self.last_step) = (step.map(|step| Start { step, newest }), step);
         // A job that goes back takes a new generation, whose file records where it starts.
         (self.last_commit, self.last_metric, self.last_save) = (None, None, Instant::now());
+        (self.known_steps, self.committed) = Default::default();
         Ok(Resumed { step: step.unwrap_or(0), report })
     }
 
@@ -264,12 +269,14 @@ impl Checkpointer {
         let name = save_call_name(&self.name.join(step_name(step)));
         let (run, retention) = (self.run.clone(), self.retention.clone());
         let (start, known) = (self.start.map_or(0, |it| it.step), self.known_steps.clone());
+        let committed = self.committed.clone();
         let job = move |call: &mut Call<'_>, contents: &Result<Contents<'_>>| {
             let (written, settings) = (run.at(run.path.join(step_name(step))), call.settings);
-            let mut report = save_to(call, contents, &written, CommitOrder::Owner(commit))?;
+            let mut report =
+                save_to(call, contents, &written, CommitOrder::Owner(commit, committed.clone()))?;
             let mut notes = Vec::new();
             if call.rank() == 0 {
-                let position = (commit.run_generation, commit.sequence, step);
+                let position = (commit.run_generation, committed.lock().sequence, step);
                 let failure = record_commit(run.folder(), start, position).err();
                 notes.extend(
                     failure.map(|it| format!("the run's generation file lacks this step: {it}")),

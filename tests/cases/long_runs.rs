@@ -76,6 +76,29 @@ fn a_step_that_was_damaged_since_it_was_last_read_does_not_count_as_kept() {
 }
 
 #[test]
+fn the_next_best_stays_when_a_best_from_before_a_rollback_has_been_lost() {
+    let (folder, comm) = (scratch(), Communicator::solo());
+    let (run, retention) = (folder.path(), Retention::new().keep_best(1).keep_every(10));
+    let (mut checkpointer, mut trainee, _) =
+        resumed(&Options::new(), &comm, run, &retention).unwrap();
+    let steps =
+        (1..=30).map(|it| (it * 10, 9.0)).chain([(305, 1.0), (310, 9.0), (311, 2.0), (312, 9.0)]);
+    for (step, metric) in steps {
+        match step {
+            310 => drop(checkpointer.resume_at(300, &mut trainee.state()).unwrap()),
+            312 => edit(&run.join("step-00000305/manifest.pb"), |it| it[30] ^= 1),
+            _ => {}
+        }
+        checkpointer
+            .save(Step::new(step).metric(metric), &trainee.at(step))
+            .unwrap()
+            .wait()
+            .unwrap();
+    }
+    assert!(steps_in(run).ends_with(&[300, 310, 311, 312]), "{:?}", steps_in(run));
+}
+
+#[test]
 fn a_save_comes_after_plain_saves_and_copies_into_a_long_run() {
     let (folder, comm, keep_all) = (scratch(), Communicator::solo(), Retention::new());
     let (run, other) = (&folder.path().join("run"), &folder.path().join("other"));

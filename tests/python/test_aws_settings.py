@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -24,6 +25,7 @@ class Mock(http.server.BaseHTTPRequestHandler):
             body = json.dumps(keys | {"Expiration": "2999-01-01T00:00:00Z"})
         else:
             status = 200 if "list-type" in self.path else 404
+            status = 503 if self.path.startswith("/busy") else status
             key, _, region = said.split("Credential=")[1].split("/")[:3]
             self.server.seen.append((self.path.split("/")[1], key, region))
         self.send_response(status)
@@ -77,6 +79,7 @@ CASES = {
     "profile default": (f"[profile default]\n{JOB}", {}),
     "quotes and spaces": (f'{PLAIN}[profile   "job"]\n{JOB}', {"AWS_PROFILE": "job"}),
     "capitals": (PLAIN.replace("aws_", "AWS_").replace("region", "Region"), {}),
+    "continued lines": (PLAIN.replace("]\n", "] # mine\nnote = 'a\n   b\n"), {}),
     "a tilde": (PLAIN, {"AWS_CONFIG_FILE": "~/.aws/config"}),
     "a container's token": (NO_KEYS, AGENT | {"AWS_CONTAINER_AUTHORIZATION_TOKEN": "word"}),
     "a container without one": (NO_KEYS, AGENT),
@@ -98,9 +101,28 @@ def test_a_profiles_role_is_not_passed_over(mock):
     Path(".aws/config").write_text(
         PLAIN.replace("URL", mock.url) + "role_arn = arn:aws:iam::1:role/a"
     )
-    with pytest.raises(sk.StorageError, match="assumes a role"):
+    with pytest.raises(sk.StorageError, match="has role_arn"):
         sk.ls("s3://bucket")
     assert not mock.seen
+
+
+@pytest.mark.parametrize("config", ["[default\nendpoint_url = URL", "[default]\nservices = gone"])
+def test_a_file_that_may_name_the_server_is_not_passed_over(mock, monkeypatch, config):
+    Path(".aws/config").write_text(config)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    # If it were passed over, this would be the next error, so no request can leave the machine.
+    monkeypatch.setenv("AWS_REGION", "no region")
+    with pytest.raises(sk.StorageError, match="malformed|no section"):
+        sk.ls("s3://bucket")
+
+
+def test_ctrl_c_ends_the_retries_of_a_busy_server(mock):
+    Path(".aws/config").write_text(PLAIN.replace("URL/plain", f"{mock.url}/busy"))
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        sk.ls("s3://bucket")
+    assert 1 < len(mock.seen) < 9
 
 
 def test_a_background_save_keeps_the_variables_of_its_call(bucket, monkeypatch):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,17 @@ def test_a_call_that_never_returns_does_not_hang_its_process(cold, call, hung, e
         finally:
             process.kill()
     assert sk.read(cold)["w"].sum() == 2**21 and len(os.listdir(cold)) == 2
+
+
+def test_time_in_which_a_process_was_suspended_is_no_silence(cold):
+    words = [sys.executable, script(JOB), "save", cold, "1"]
+    options = {"env": hanging("fsync") | {"HANG_SECONDS": "7"}, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, **options) as process:
+        assert process.stderr.readline() == b"hanging\n"
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(6)
+        process.send_signal(signal.SIGCONT)
+        assert process.wait(60) == 0
 
 
 def test_a_read_waits_for_a_lock(cold):

@@ -1,5 +1,5 @@
-/* Preloaded, it makes the call named by HANG never return on a data file, as on a dead mount. It also
-   fails a read that may not block, as Lustre does under a group lock. */
+/* Preloaded, it makes the call named by HANG hang on a data file, as on a dead mount, for ever or for
+   HANG_SECONDS. It also fails a read that may not block, as Lustre does under a group lock. */
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -18,7 +18,7 @@ static void perhaps_hang(const char *call, int fd) {
     if (strcmp(call, getenv("HANG")) || readlink(link, path, sizeof path - 1) < 0 || !strstr(path, ".data"))
         return;
     fputs("hanging\n", stderr);
-    for (;;) pause();
+    sleep(getenv("HANG_SECONDS") ? atoi(getenv("HANG_SECONDS")) : 1000000);
 }
 
 ssize_t pread64(int fd, void *into, size_t len, off64_t at) {

@@ -96,7 +96,7 @@ pub(crate) fn find(store: &dyn Store, path: &Path) -> Result<Option<Format>> {
         Err(error) if error.kind() == IoKind::NotADirectory && store.open(path).is_ok() => {
             of_file(path).map(Some)
         }
-        Err(_) if store.is_link(path) => Err(Error::new(
+        Err(_) if store.is_link(path).unwrap_or(false) => Err(Error::new(
             ErrorKind::NotFound,
             format!("{} is a link to a file that is missing", path.display()),
         )),

@@ -11,13 +11,15 @@ mod parallel;
 mod s3;
 mod stores;
 mod traits;
+mod waiting;
 
 pub use buffer::AlignedBuffer;
 pub use error::{if_there, is_absent};
-pub use local::{LocalStore, Patience, cpu_time};
+pub use local::{LocalStore, cpu_time};
 pub use medium::Medium;
 pub use parallel::in_parallel;
 #[cfg(feature = "s3")]
 pub use s3::S3Store;
 pub use stores::{Stores, is_url};
 pub use traits::{FileReader, FileWriter, Files, SequentialReader, Store};
+pub use waiting::while_waiting;

@@ -1,6 +1,10 @@
 //! Many small requests at once, so that a slow store's latency is not paid for each.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Mutex};
+
+use crate::waiting::{TICK, inherit, is_cancelled};
 
 const MOST_THREADS: usize = 16;
 /// Starting a thread takes longer than a request to a local disk.
@@ -25,9 +29,17 @@ pub fn in_parallel<T: Send, U: Send, E: Send>(
         }
     };
     std::thread::scope(|scope| {
-        // A thread that cannot be started leaves its share to the others.
-        (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, worker)));
+        let (cancelled, (running, all_ended)) = (Arc::new(AtomicBool::new(false)), channel::<()>());
+        for running in vec![running; threads.saturating_sub(1)] {
+            let cancelled = cancelled.clone();
+            let help = move || (inherit(cancelled), worker(), drop(running));
+            // A thread that cannot be started leaves its share to the others.
+            std::thread::Builder::new().spawn_scoped(scope, help).ok();
+        }
         worker();
+        while all_ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            cancelled.fetch_or(is_cancelled(), Relaxed);
+        }
     });
     let mut results = results.into_inner().expect("no request runs under the lock");
     results.sort_unstable_by_key(|it| it.0);

@@ -3,8 +3,9 @@
 use std::io::{Error, ErrorKind, Result};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::local::{LocalStore, Patience, TimedStore};
+use crate::local::{LocalStore, TimedStore};
 use crate::traits::Store;
 
 /// A bucket for a path that starts with `s3://`, and otherwise the file system.
@@ -62,15 +63,15 @@ impl Stores {
     }
 
     /// The store that has `path`, and all that is below it. A bucket has timeouts of its own, so
-    /// `patience` is for a file system.
-    pub fn of(&self, path: &Path, patience: Patience) -> Result<Arc<dyn Store>> {
+    /// `timeout` is for a file system.
+    pub fn of(&self, path: &Path, timeout: Duration) -> Result<Arc<dyn Store>> {
         let is_bucket = |scheme: &str| scheme.eq_ignore_ascii_case("s3");
         let why = match (scheme(path), &self.only, &self.bucket) {
             (Some(scheme), ..) if !is_bucket(scheme) => format!(
                 "{scheme}:// is not supported; use a path, or s3:// with AWS_ENDPOINT_URL for another provider"
             ),
             (_, Some(store), _) | (Some(_), _, Some(store)) => return Ok(store.clone()),
-            (None, ..) => return Ok(Arc::new(TimedStore::new(self.local, patience))),
+            (None, ..) => return Ok(Arc::new(TimedStore::new(self.local, timeout))),
             #[cfg(feature = "s3")]
             _ => return Ok(Arc::new(crate::s3::S3Store::from_environment())),
             #[cfg(not(feature = "s3"))]

@@ -71,8 +71,8 @@ pub trait Store: Files {
     fn remove_folder(&self, folder: &Path) -> Result<()>;
 
     /// Whether `path` itself is a symbolic link, whatever it leads to.
-    fn is_link(&self, _path: &Path) -> bool {
-        false
+    fn is_link(&self, _path: &Path) -> Result<bool> {
+        Ok(false)
     }
 
     /// Atomically makes `bytes` the target, and ends the claim. `NotFound` if it has been revoked.

@@ -111,7 +111,7 @@ impl Folder<'_> {
         let damaged = |what: String| Ok(Condition::Unreadable(Error::damaged(self.path, what)));
         let (manifest, is_listed) =
             (self.path.join(MANIFEST), names.iter().any(|it| it == MANIFEST));
-        if is_listed && self.store.is_link(&manifest) {
+        if is_listed && self.at(&manifest).is_link()? {
             return damaged(format!("{MANIFEST} is a link that leads to nothing"));
         }
         // A listing that could not be refreshed may have files that are long gone.
@@ -156,7 +156,7 @@ impl Folder<'_> {
         };
         let examine = |(step, path): (u64, PathBuf)| {
             let ((mut condition, names), is_link) =
-                (self.at(&path).examine()?, self.store.is_link(&path));
+                (self.at(&path).examine()?, self.at(&path).is_link()?);
             if is_link && names.is_empty() {
                 condition = Condition::Unreadable(Error::damaged(
                     &path,

@@ -147,7 +147,9 @@ pub(crate) fn check_is_run(run: Folder<'_>) -> Result<()> {
         );
         return Ok(());
     };
-    let is_dangling = |it: &Path| run.store.is_link(it) && run.store.list(it).is_err();
+    let is_dangling = |it: &Path| {
+        !run.store.is_link(it).is_ok_and(|is_link| !is_link) && run.store.list(it).is_err()
+    };
     match error.kind() == io::ErrorKind::NotFound && !run.path.ancestors().any(is_dangling) {
         true => Ok(()),
         false => Err(Error::io("list", run.path, error)),

@@ -42,6 +42,11 @@ impl<'a> Folder<'a> {
         self.path.file_name().and_then(|name| step_of(name.to_str()?)).is_some()
     }
 
+    /// Whether its path is a symbolic link. That need not be a folder's.
+    pub(crate) fn is_link(&self) -> Result<bool> {
+        answered(self.store.is_link(self.path), "look up", self.path)
+    }
+
     /// Returns whether it is new.
     pub(crate) fn make(&self) -> Result<bool> {
         answered(self.store.make_folder(self.path), "create the folder", self.path)

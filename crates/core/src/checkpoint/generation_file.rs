@@ -89,7 +89,8 @@ impl Folder<'_> {
             let generation_files =
                 self.generation_files_from(&listed.iter().copied().chain(expected).collect())?;
             // A link into another run leads to nothing once that run has a new job.
-            let is_link = |&it: &u64| self.store.is_link(&self.path.join(generation_name(it)));
+            let is_link =
+                |&it: &u64| self.at(&self.path.join(generation_name(it))).is_link() == Ok(true);
             let found = generation_files.last().map(|it| it.generation);
             if listed.iter().filter(|&&it| Some(it) > found).all(is_link) {
                 return Ok((names, generation_files));

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardkeep_store::{Patience, Store};
+use shardkeep_store::{Store, while_waiting};
 
 use super::folder::Folder;
 use crate::error::{Error, ErrorExt, Result};
 use crate::settings::Settings;
-use crate::workers::is_cancelled;
+use crate::workers::wait_for_store;
 
 /// The store is chosen once, and serves all that lies below the path.
 #[derive(Clone)]
@@ -20,9 +20,11 @@ pub struct Location {
 impl Location {
     /// Takes `path` literally.
     pub fn new(settings: &Settings, path: &Path) -> Result<Self> {
-        let patience = Patience { timeout: settings.timeout, is_cancelled };
-        let store =
-            settings.stores.of(path, patience).map_err(|error| Error::io("open", path, error))?;
+        while_waiting(wait_for_store);
+        let store = settings
+            .stores
+            .of(path, settings.timeout)
+            .map_err(|error| Error::io("open", path, error))?;
         Ok(Self { store, path: path.to_owned() })
     }
 

@@ -48,7 +48,7 @@ impl CommitOrder {
         match self {
             Self::Owner(commit, _) => {
                 ensure!(
-                    !folder.store.is_link(folder.path),
+                    !folder.is_link()?,
                     "{} is a link, perhaps into another run, so it will not be replaced",
                     folder.path.display()
                 );

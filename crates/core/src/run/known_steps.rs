@@ -1,9 +1,7 @@
 //! What a run's owner remembers of its checkpoints, so that a save need not read all their manifests.
 //!
-//! Anyone may damage or replace a checkpoint meanwhile. So no removal rests on memory alone: what is
-//! to go is read again, and so are the newest and the best that stay. The others are read in turns.
-
-use std::cmp::Reverse;
+//! Anyone may damage or replace a checkpoint meanwhile. So before a removal, what is to go is read
+//! again, and so are the newest few and the best few. The others are read in turns.
 
 use super::retention::Retention;
 use crate::checkpoint::{Condition, StepFolder, Summaries};
@@ -22,7 +20,7 @@ pub(super) struct KnownSteps {
 
 impl KnownSteps {
     /// Remembers the plain, whole checkpoints of a scan, except those that the next is to read.
-    pub(super) fn remember(&mut self, entries: &[StepFolder], retention: &Retention) {
+    pub(super) fn remember(&mut self, entries: &[StepFolder], retention: &Retention, newest: u64) {
         let plain = |entry: &StepFolder| match entry.condition {
             Condition::Committed { summary, is_marked: false, displaced_to: None }
                 if !entry.is_link && entries.len() >= LEAST_REMEMBERED =>
@@ -35,7 +33,7 @@ impl KnownSteps {
         let (earlier, later) = entries.split_at(entries.partition_point(|it| it.step <= self.turn));
         let in_turn = Vec::from_iter(later.iter().chain(earlier).take(REREAD));
         self.turn = in_turn.last().map_or(0, |it| it.step);
-        self.forget(in_turn.into_iter().chain(relied_on(entries, retention)));
+        self.forget(in_turn.into_iter().chain(relied_on(entries, retention, newest)));
     }
 
     /// Returns whether any of `entries` was remembered.
@@ -44,13 +42,11 @@ impl KnownSteps {
     }
 }
 
-/// The checkpoints that must be there before others may go.
+/// The checkpoints that must be there before others may go, when the run stands at step `newest`.
 pub(super) fn relied_on<'a>(
     entries: &'a [StepFolder],
     retention: &Retention,
+    newest: u64,
 ) -> impl Iterator<Item = &'a StepFolder> + use<'a> {
-    let mut newest = Vec::from_iter(entries.iter().filter(|it| it.is_sound() && !it.is_abandoned));
-    newest.sort_by_key(|entry| Reverse(entry.order()));
-    let best = retention.ranked(entries.iter().filter(|it| !it.is_abandoned));
-    newest.into_iter().take(REREAD).chain(best.into_iter().take(REREAD))
+    retention.candidates(entries, newest).into_iter().flat_map(|it| it.into_iter().take(REREAD))
 }

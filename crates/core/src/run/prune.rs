@@ -77,14 +77,15 @@ impl Pruner<'_> {
             let newest = entries.iter().find(|entry| entry.path == written && entry.is_sound());
             let expired = newest.map(|newest| retention.expired(&entries, newest, now_ms()));
             let expired = expired.transpose()?.unwrap_or_default();
-            let relied_on = relied_on(&entries, retention).filter(|_| !expired.is_empty());
+            let step = newest.map_or(0, |it| it.step);
+            let relied_on = relied_on(&entries, retention, step).filter(|_| !expired.is_empty());
             if remembered.forget(expired.iter().copied().chain(relied_on)) {
                 continue;
             }
             // Checked after the scan, so that nothing in it is a newer job's.
             let is_owner = |run: Folder<'_>| check_owner(run, generation).map(|()| true);
             let pruned = remove(workers, run, &entries, &expired, is_owner)?;
-            remembered.remember(&entries, retention);
+            remembered.remember(&entries, retention, step);
             remembered.forget(expired.into_iter());
             *known = remembered;
             return Ok(pruned);

@@ -78,7 +78,7 @@ fn try_each(
         let marker = id
             .as_ref()
             .ok()
-            .filter(|_| is_rank_zero && !run.store.is_link(folder.path))
+            .filter(|_| is_rank_zero && folder.is_link() == Ok(false))
             .map(|id| Marker::Damaged.name(*id));
         // A marker only affects retention, so a run that cannot be written to resumes without it.
         match id.and_then(|_| load_from(call, into, &location.at(&path))) {

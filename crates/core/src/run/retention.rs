@@ -73,12 +73,17 @@ impl Retention {
         self.last.is_none() && self.age.is_none() && self.every.is_none() && self.best.is_none()
     }
 
-    /// The sound entries that have a metric, best first.
-    pub(super) fn ranked<'a>(
+    /// The sound checkpoints up to the step `newest`: the last first, and then the best first.
+    pub(super) fn candidates<'a>(
         &self,
-        entries: impl Iterator<Item = &'a StepFolder>,
-    ) -> Vec<&'a StepFolder> {
-        ranked(entries, self.direction.map(|it| it == BestMode::Max))
+        entries: &'a [StepFolder],
+        newest: u64,
+    ) -> [Vec<&'a StepFolder>; 2] {
+        // Higher steps are left from before a rollback, and must not take the places of this line's.
+        let reached = || entries.iter().filter(|entry| entry.step <= newest);
+        let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
+        last.sort_by_key(|entry| Reverse(entry.order()));
+        [last, ranked(reached(), self.direction.map(|it| it == BestMode::Max))]
     }
 
     /// The checkpoints to remove, given the newest sound one. It and all higher steps stay.
@@ -88,12 +93,9 @@ impl Retention {
         newest: &StepFolder,
         now_ms: u64,
     ) -> Result<Vec<&'a StepFolder>> {
-        // Higher steps are left from before a rollback, and must not take the places of this line's.
         let reached = || entries.iter().filter(|entry| entry.step <= newest.step);
-        let mut last: Vec<_> = reached().filter(|entry| entry.is_sound()).collect();
-        last.sort_by_key(|entry| Reverse(entry.order()));
+        let [mut last, mut best] = self.candidates(entries, newest.step);
         last.truncate(self.last.unwrap_or(0));
-        let mut best = self.ranked(reached());
         let has_other_rules = !Self { best: None, ..self.clone() }.keeps_all();
         ensure!(
             self.best.is_none() || has_other_rules || !best.is_empty(),

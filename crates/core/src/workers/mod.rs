@@ -10,6 +10,6 @@ mod threads;
 pub use budget::Budget;
 pub(crate) use machine::{cpu_set_id, host_id};
 pub use pool::{Peers, Workers};
-pub(crate) use progress::{InRole, is_cancelled, note_progress};
+pub(crate) use progress::{InRole, note_progress, wait_for_store};
 pub use recorder::{OnProgress, Recorder};
 pub(crate) use threads::{spawn_background, wait_for};

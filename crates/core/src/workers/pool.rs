@@ -94,7 +94,7 @@ impl<'a> Workers<'a> {
                 {
                     fail(0, error);
                 }
-                // A rank whose I/O hangs must fall silent, so that the others give up on it.
+                // A rank whose work hangs must fall silent, so that the others give up on it.
                 if std::mem::replace(&mut seen, status.progress.load(Relaxed)) != seen {
                     self.peers.iter_mut().for_each(|peers| peers.heartbeat());
                 }

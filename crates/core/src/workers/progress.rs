@@ -55,8 +55,10 @@ pub(crate) fn note_progress() {
     ROLE.try_with(note).ok();
 }
 
-/// Whether this thread should stop waiting for a store.
-pub(crate) fn is_cancelled() -> bool {
+/// Called during a wait for a store. That has its own deadline, so the other ranks wait for its
+/// error, which says more than this rank's silence. Returns whether to stop waiting.
+pub(crate) fn wait_for_store() -> bool {
+    note_progress();
     let as_worker = |role: &RefCell<_>| matches!(&*role.borrow(), Some(Role::Worker(status)) if status.is_cancelled.load(Relaxed));
     ROLE.try_with(as_worker) == Ok(true) || shardkeep_comm::is_interrupted()
 }

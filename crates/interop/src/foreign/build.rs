@@ -66,7 +66,7 @@ impl Builder {
     pub(crate) fn open(&mut self, path: &Path) -> Result<(Box<dyn FileReader>, ByteRange)> {
         let damaged = |what| Error::damaged(&self.path, format!("{} {what}", path.display()));
         let file = self.store.open(path).map_err(|error| match error.kind() {
-            IoKind::NotFound if self.store.is_link(path) => {
+            IoKind::NotFound if self.store.is_link(path).unwrap_or(false) => {
                 damaged("is a link to a file that is missing")
             }
             IoKind::NotFound => damaged("is missing"),

@@ -11,26 +11,19 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::waiting::{TICK, is_cancelled};
+
 /// A healthy file system may take this long, however short the timeout is.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The time that a call has once it is cancelled, or just after another was given up. That keeps the
 /// cleanup after a failure from taking a whole timeout for each of its steps.
 const GRACE: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(100);
-
-/// When to give up on a file system.
-#[derive(Debug, Clone, Copy)]
-pub struct Patience {
-    /// How long it may go without finishing any call.
-    pub timeout: Duration,
-    /// Whether the current thread's work has been cancelled.
-    pub is_cancelled: fn() -> bool,
-}
 
 /// Shared by all calls on one store, since any that finishes shows that the others are only queued.
 #[derive(Debug)]
 pub(super) struct Deadline {
-    patience: Patience,
+    /// How long the file system may go without finishing any call.
+    timeout: Duration,
     history: Mutex<History>,
 }
 
@@ -65,8 +58,8 @@ fn take_helper() -> Option<Sender<Job>> {
 }
 
 impl Deadline {
-    pub(super) fn new(patience: Patience) -> Self {
-        Self { patience, history: Mutex::default() }
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self { timeout: timeout.max(LEAST_TIMEOUT), history: Mutex::default() }
     }
 
     /// The result of `call`, unless it takes too long. It may then still take effect later.
@@ -82,6 +75,7 @@ impl Deadline {
         };
         helper.send(Box::new(job)).ok();
         let history = || self.history.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut silence, mut looked) = (Duration::ZERO, started);
         loop {
             match result.recv_timeout(TICK) {
                 Ok((outcome, time)) => {
@@ -95,19 +89,19 @@ impl Deadline {
                 }
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            let so_far = *history();
-            if self.is_over(started, so_far) {
-                history().last_given_up = Some(Instant::now());
+            let History { last_finished, last_given_up } = *history();
+            // Counted in ticks, so that the time for which the process was suspended is left out.
+            silence = if last_finished > Some(looked) { TICK } else { silence + TICK };
+            looked = Instant::now();
+            let has_just_failed = last_given_up.is_some_and(|it| {
+                it > started || Some(it) > last_finished && it.elapsed() < LEAST_TIMEOUT
+            });
+            let is_hopeless = is_cancelled() || has_just_failed;
+            if silence > if is_hopeless { GRACE } else { self.timeout } {
+                history().last_given_up = Some(looked);
                 let why = format!("the file system has not answered for {:.0?}", started.elapsed());
                 return Err(Error::new(ErrorKind::TimedOut, why));
             }
         }
-    }
-
-    fn is_over(&self, started: Instant, history: History) -> bool {
-        let silence = history.last_finished.map_or(started, |it| it.max(started)).elapsed();
-        let has_just_failed = history.last_given_up.is_some_and(|it| it.elapsed() < LEAST_TIMEOUT);
-        silence > self.patience.timeout.max(LEAST_TIMEOUT)
-            || silence > GRACE && (has_just_failed || (self.patience.is_cancelled)())
     }
 }

@@ -7,6 +7,6 @@ mod store;
 mod system;
 mod timed;
 
-pub use deadline::{Patience, cpu_time};
+pub use deadline::cpu_time;
 pub use store::LocalStore;
 pub(crate) use timed::TimedStore;

@@ -143,8 +143,8 @@ impl Store for LocalStore {
         fs::remove_dir(folder)
     }
 
-    fn is_link(&self, path: &Path) -> bool {
-        path.is_symlink()
+    fn is_link(&self, path: &Path) -> Result<bool> {
+        Ok(path.is_symlink())
     }
 }
 

@@ -4,8 +4,9 @@ use std::io::Result;
 use std::mem::take;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::deadline::{Deadline, Patience};
+use super::deadline::Deadline;
 use super::file::{Reader, Writer};
 use super::store::LocalStore;
 use crate::buffer::AlignedBuffer;
@@ -22,8 +23,8 @@ pub(crate) struct TimedStore {
 }
 
 impl TimedStore {
-    pub(crate) fn new(inner: LocalStore, patience: Patience) -> Self {
-        Self { inner, deadline: Arc::new(Deadline::new(patience)) }
+    pub(crate) fn new(inner: LocalStore, timeout: Duration) -> Self {
+        Self { inner, deadline: Arc::new(Deadline::new(timeout)) }
     }
 
     fn run<T: Send + 'static>(
@@ -101,9 +102,8 @@ impl Store for TimedStore {
         self.run(folder, LocalStore::remove_folder)
     }
 
-    /// A link's files are never changed, so that is the safe answer when there is none.
-    fn is_link(&self, path: &Path) -> bool {
-        self.run(path, |store, path| Ok(store.is_link(path))).unwrap_or(true)
+    fn is_link(&self, path: &Path) -> Result<bool> {
+        self.run(path, LocalStore::is_link)
     }
 
     fn reopen(&self, path: &Path) -> Result<Box<dyn FileWriter>> {

@@ -17,6 +17,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::errors::{Connector, ErrorResponse, chain};
 use super::settings::Settings;
+use crate::waiting::{TICK, is_cancelled};
 
 /// An attempt is allowed time for its bytes at this rate.
 const LEAST_BYTES_PER_SECOND: f64 = (256 << 10) as f64;
@@ -153,7 +154,14 @@ impl Client {
             }
             tracing::debug!(target: "shardkeep", attempt = made, "repeating a request: {error}");
             // The jitter keeps ranks that were throttled together from retrying together.
-            std::thread::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0));
+            let until = Instant::now() + pause.mul_f64(0.5 + fastrand::f64() / 2.0);
+            while let Some(left) = until.checked_duration_since(Instant::now()) {
+                // The first pauses are short, and the cleanup after Ctrl-C needs them.
+                if is_cancelled() && made > FEW_ATTEMPTS {
+                    return Err(error);
+                }
+                std::thread::sleep(left.min(TICK));
+            }
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }

@@ -11,8 +11,10 @@ use object_store::{ClientOptions, CredentialProvider};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-/// Agents renew their keys at least five minutes before they expire.
-const LIFETIME: Duration = Duration::from_secs(60);
+const RENEWAL: Duration = Duration::from_secs(60);
+/// Agents renew their keys at least this long before they expire.
+const LIFETIME: Duration = Duration::from_secs(300);
+const ATTEMPTS: u32 = 4;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -63,12 +65,25 @@ impl CredentialProvider for ContainerCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        if let Some((_, keys)) = self.latest.lock().as_ref().filter(|it| it.0.elapsed() < LIFETIME)
-        {
-            return Ok(keys.clone());
+        let cached =
+            |age| self.latest.lock().clone().filter(|it| it.0.elapsed() < age).map(|it| it.1);
+        if let Some(keys) = cached(RENEWAL) {
+            return Ok(keys);
         }
-        let failed = |source| object_store::Error::Generic { store: "S3", source };
-        let keys = Arc::new(self.fetch().await.map_err(failed)?);
+        let mut made = 0;
+        let keys = loop {
+            made += 1;
+            match (self.fetch().await, cached(LIFETIME)) {
+                (Ok(keys), _) => break Arc::new(keys),
+                (Err(_), Some(keys)) => return Ok(keys),
+                (Err(_), None) if made < ATTEMPTS => {
+                    tokio::time::sleep(Duration::from_millis(100 << made)).await
+                }
+                (Err(source), None) => {
+                    return Err(object_store::Error::Generic { store: "S3", source });
+                }
+            }
+        };
         *self.latest.lock() = Some((Instant::now(), keys.clone()));
         Ok(keys)
     }

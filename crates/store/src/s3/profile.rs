@@ -35,16 +35,9 @@ impl Profile {
             config: section(&config, is_it),
             services: None,
         };
-        if let Some(services) = profile.get("services") {
-            let missing = || {
-                invalid(format!(
-                    "the AWS profile {name} names the services {services}, which have no section"
-                ))
-            };
-            profile.services = Some(
-                section(&config, |words| words == ["services", services]).ok_or_else(missing)?,
-            );
-        }
+        let services = profile.get("services");
+        profile.services =
+            services.and_then(|name| section(&config, |words| words == ["services", name]));
         Ok(profile)
     }
 
@@ -56,9 +49,14 @@ impl Profile {
         self.sections().find_map(|it| it.get(setting)).map(String::as_str)
     }
 
-    pub(super) fn endpoint(&self) -> Option<&str> {
+    pub(super) fn endpoint(&self) -> Result<Option<&str>> {
+        if let (Some(name), None) = (self.get("services"), &self.services) {
+            return Err(invalid(format!(
+                "the AWS profile names the services {name}, which have no section"
+            )));
+        }
         let own = self.services.as_ref().and_then(|it| it.get("s3.endpoint_url"));
-        own.map(String::as_str).or(self.get("endpoint_url"))
+        Ok(own.map(String::as_str).or(self.get("endpoint_url")))
     }
 }
 
@@ -72,7 +70,11 @@ fn section(file: &Ini, is_wanted: impl Fn(&[&str]) -> bool) -> Option<Section> {
     let mut found = file.iter().filter(|it| it.0.is_some_and(is_wanted)).peekable();
     found.peek()?;
     let settings = found.flat_map(|it| it.1.iter()).filter(|it| !it.1.is_empty());
-    Some(settings.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect())
+    Some(
+        settings
+            .map(|(name, value)| (name.to_lowercase(), value.trim_matches(['"', '\'']).to_owned()))
+            .collect(),
+    )
 }
 
 /// A file that is not there is empty.
@@ -80,29 +82,35 @@ fn load(path: Option<String>) -> Result<Ini> {
     let Some(path) = path else { return Ok(Ini::new()) };
     let text = match std::fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        text => text.map_err(|error| invalid(format!("cannot read {path}: {error}")))?,
+        text => {
+            text.map_err(|error| Error::new(error.kind(), format!("cannot read {path}: {error}")))?
+        }
     };
-    let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
+    let options =
+        ParseOption { enabled_escape: false, enabled_quote: false, ..ParseOption::default() };
     Ini::load_from_str_opt(&flatten(text.trim_start_matches('\u{feff}')), options)
         .map_err(|error| invalid(format!("{path} is malformed near line {}", error.line)))
 }
 
-/// AWS nests settings by indenting them below one that has no value. This gives them full names.
+/// In AWS's files, a line that is indented below a setting belongs to it. This gives such nested
+/// settings their full names, and leaves out other continued lines and what follows a heading.
 fn flatten(text: &str) -> String {
     let mut outer: Option<(usize, &str)> = None;
     let lines = text.lines().map(|line| {
         let (indent, line) = (line.len() - line.trim_start().len(), line.trim());
         match outer {
-            _ if line.is_empty() || line.starts_with(['#', ';']) => {}
-            Some((depth, name)) if indent > depth => return format!("{name}.{line}\n"),
+            _ if line.is_empty() || line.starts_with(['#', ';']) => String::new(),
+            Some((depth, name)) if indent > depth && line.contains('=') => format!("{name}.{line}"),
+            Some((depth, _)) if indent > depth && !line.starts_with('[') => String::new(),
+            _ if line.starts_with('[') => {
+                outer = None;
+                line.split_inclusive(']').next().unwrap_or(line).to_owned()
+            }
             _ => {
-                outer = line
-                    .split_once('=')
-                    .filter(|it| it.1.is_empty())
-                    .map(|it| (indent, it.0.trim()))
+                outer = line.split_once('=').map(|it| (indent, it.0.trim()));
+                line.to_owned()
             }
         }
-        format!("{line}\n")
     });
-    lines.collect()
+    Vec::from_iter(lines).join("\n")
 }

@@ -117,14 +117,12 @@ impl Settings {
         secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "(hidden)"))
     }
 
-    /// The file that `variable` names, or else `name` in its usual place.
-    fn file(&self, variable: &str, name: &str) -> Option<String> {
-        let in_home = |path| Some(format!("{}/{path}", self.get("HOME")?));
-        match self.get(variable) {
-            None => in_home(&*format!(".aws/{name}")),
-            Some(path) => path
-                .strip_prefix("~/")
-                .map_or(Some(path.to_owned()), |it| Some(format!("{}/{it}", self.get("HOME")?))),
+    /// The file that `variable` names, or else the `usual` one.
+    fn file(&self, variable: &str, usual: Option<&str>) -> Option<String> {
+        let path = self.get(variable).or(usual)?;
+        match path.strip_prefix("~/") {
+            Some(rest) => Some(format!("{}/{rest}", self.get("HOME")?)),
+            None => Some(path.to_owned()),
         }
     }
 
@@ -132,13 +130,20 @@ impl Settings {
     fn add_profile(&mut self) -> Result<()> {
         let chosen = PROFILES.iter().find_map(|variable| Some((variable, self.get(variable)?)));
         let (variable, name) = chosen.unwrap_or((&PROFILES[0], "default"));
-        let credentials = self.file("AWS_SHARED_CREDENTIALS_FILE", "credentials");
-        let config = self.file("AWS_CONFIG_FILE", "config");
+        let credentials = self.file("AWS_SHARED_CREDENTIALS_FILE", Some("~/.aws/credentials"));
+        let config = self.file("AWS_CONFIG_FILE", Some("~/.aws/config"));
+        // With keys in the variables, a job does not depend on files that it has not asked for,
+        // unless one that it can read may name its server.
+        let is_optional = self.has_keys() && name == "default";
         let profile = match Profile::read(name, credentials, config.clone()) {
-            // With keys in the variables, a job does not depend on files that it has not asked for.
-            Err(_) if self.has_keys() && name == "default" => {
-                Profile::read(name, None, config).unwrap_or_default()
-            }
+            Err(_) if is_optional => match Profile::read(name, None, config) {
+                Err(error)
+                    if error.kind() == ErrorKind::InvalidInput && self.endpoint().is_none() =>
+                {
+                    return Err(error);
+                }
+                profile => profile.unwrap_or_default(),
+            },
             profile => profile?,
         };
         if profile.sections().next().is_none() && name != "default" {
@@ -146,16 +151,21 @@ impl Settings {
                 "{variable} is {name}, and AWS's files have no such profile"
             )));
         }
-        if !self.has_keys() && profile.get("role_arn").is_some() {
-            return Err(invalid(format!(
-                "the AWS profile {name} assumes a role, which is not supported; put the role's keys in \
-                 the environment, as `aws configure export-credentials --format env` prints them"
-            )));
-        }
         // Keys come from one section together, or not at all.
         let has_keys =
             |it: &&BTreeMap<_, _>| KEYS[..2].iter().any(|key| it.contains_key(&key.to_lowercase()));
         if let Some(section) = profile.sections().find(has_keys).filter(|_| !self.has_keys()) {
+            // AWS's tools would sign as someone else.
+            let is_config = profile.config.as_ref().is_some_and(|it| std::ptr::eq(it, section));
+            let overriding =
+                ["role_arn", "credential_process"].into_iter().take(1 + usize::from(is_config));
+            let mut overriding = overriding.filter(|_| !self.is_on("AWS_SKIP_SIGNATURE"));
+            if let Some(setting) = overriding.find(|it| profile.get(it).is_some()) {
+                return Err(invalid(format!(
+                    "the AWS profile {name} has {setting}, which is not supported; put its keys in the \
+                     environment, as `aws configure export-credentials --format env` prints them"
+                )));
+            }
             self.variables.remove(KEYS[2]);
             let keys = KEYS
                 .iter()
@@ -163,12 +173,14 @@ impl Settings {
             self.variables.extend(keys);
         }
         self.add_default(&REGIONS, profile.get("region"));
-        self.add_default(&ENDPOINTS, profile.endpoint());
+        if self.endpoint().is_none() {
+            self.add_default(&ENDPOINTS, profile.endpoint()?);
+        }
         for variable in [IGNORES_ENDPOINTS, ATTEMPTS, "AWS_CA_BUNDLE"] {
             self.add_default(&[variable], profile.get(&variable["AWS_".len()..].to_lowercase()));
         }
         if self.is_on(IGNORES_ENDPOINTS) {
-            self.variables.retain(|name, _| !ENDPOINTS.contains(&&**name));
+            self.variables.retain(|name, _| !ENDPOINTS[..2].contains(&&**name));
         }
         Ok(())
     }
@@ -252,13 +264,16 @@ impl Settings {
     fn client_options(&self) -> Result<ClientOptions> {
         let is_plain_http = self.endpoint().is_some_and(|it| it.starts_with("http://"));
         let options = ClientOptions::new().with_allow_http(is_plain_http).with_timeout_disabled();
-        let Some(path) = self.get("AWS_CA_BUNDLE").filter(|_| !is_plain_http) else {
+        let Some(path) = self.file("AWS_CA_BUNDLE", None).filter(|_| !is_plain_http) else {
             // Loading the system's certificates takes a while, and fails where there are none.
             return Ok(options.with_no_system_certificates(is_plain_http && !self.uses_instance()));
         };
-        let unreadable =
-            |error: Error| invalid(format!("cannot read AWS_CA_BUNDLE, {path}: {error}"));
-        let bundle = std::fs::read(path)
+        let unreadable = |error: Error| {
+            invalid(format!(
+                "cannot read AWS_CA_BUNDLE or the profile's ca_bundle, {path}: {error}"
+            ))
+        };
+        let bundle = std::fs::read(&path)
             .and_then(|pem| Certificate::from_pem_bundle(&pem).map_err(Error::other));
         let certificates = bundle.map_err(unreadable)?;
         Ok(certificates.into_iter().fold(options, ClientOptions::with_root_certificate))

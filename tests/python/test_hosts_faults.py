@@ -1,8 +1,10 @@
 """Ranks of torch.distributed on three hosts, with a network or a mount that fails them."""
 
+import ctypes
 import os
 import re
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -16,8 +18,6 @@ from jobs import run
 import shardkeep as sk
 
 WHOLE = np.arange(3 * 2**19, dtype="f4").reshape(3, -1)
-# The job's own library is left alone, since it would not survive these faults.
-NOT_THE_STORE = "tcp dport != 29500 tcp sport != 29500"
 
 
 @pytest.fixture
@@ -194,6 +194,16 @@ def test_the_chosen_interface_is_used(cluster, variables, network):
     assert all(it.startswith(network) for (it,) in on_hosts(cluster, job, variables))
 
 
+def test_containers_with_one_network_and_their_own_names_may_use_loopback(cluster):
+    def join(rank, folder):
+        cluster.hosts[0].enter()
+        assert ctypes.CDLL(None).unshare(0x04000000) == 0, "CLONE_NEWUTS"
+        socket.sethostname(f"container{rank}")
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
+
+    run(3, save_and_gather, join=join)
+
+
 def test_an_interface_that_is_not_there_is_named_on_every_rank(cluster):
     def job():
         if dist.get_rank() == 1:
@@ -217,10 +227,12 @@ def test_a_mount_that_hangs_fails_every_rank_by_the_deadline(cluster, call, hung
     def job():
         sk.save(rows(), "mounted/ckpt")
         signal_sshfs(signal.SIGSTOP)
-        with pytest.raises((sk.StorageError, sk.CommunicationError), match=f"rank {hung}|answered"):
+        with pytest.raises(sk.StorageError, match="the file system has not answered"):
             getattr(sk, call)({"w": WHOLE * 0}, "mounted/ckpt", timeout=2)
         meet("failed")
         signal_sshfs(signal.SIGCONT)
         assert (sk.read("mounted/ckpt")["w"] == WHOLE).all()
+        meet("read")
+        sk.save(rows(), "mounted/ckpt")
 
     on_hosts(cluster, job)

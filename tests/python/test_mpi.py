@@ -114,14 +114,56 @@ def test_a_rank_that_is_late_for_the_first_call_or_a_later_one_costs_only_that_c
     assert sorted(os.listdir()) == ["a", "b", "job.py"]
 
 
-def test_a_stopped_rank_does_not_keep_the_job_from_ending(mpirun):
+def test_a_reconnection_that_a_rank_misses_leaves_the_jobs_collectives_alone(mpirun):
     code = """
+    sk.save(rows, "first")
+    for _ in range(2 if comm.rank != 2 else 0):
+        with pytest.raises(sk.CommunicationError):
+            sk.save(rows, "never", timeout=0.5)
+    comm.Iallreduce(MPI.IN_PLACE, total := np.array([comm.rank + 10])).Wait()
+    assert total == 33 and comm.Dup().size == 3
+    """
+    mpirun(*python(f"{START}    import pytest{code}"))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sk.save(rows, 'second', timeout=1)",
+        "sk.async_save(rows, 'second', timeout=1)",
+        "try: sk.save(rows, 'second', timeout=1)\n    finally: MPI.Finalize()",
+    ],
+    ids=["uncaught", "unseen", "finalized"],
+)
+def test_a_stuck_rank_does_not_keep_the_job_from_ending(mpirun, ending):
+    code = f"""
     sk.save(rows, "first")
     if comm.rank == 1:
         time.sleep(600)
-    sk.save(rows, "second", timeout=1)
+    {ending}
     """
     assert "rank 1 was silent" in mpirun(*python(START + code), status=1).stderr
+
+
+def test_a_checkpointer_may_close_after_mpi_has_ended(mpirun):
+    code = """
+    with sk.Checkpointer("run", rows, every_steps=1) as ckpt:
+        ckpt.step(1), ckpt.step(2)
+        MPI.Finalize()
+    """
+    mpirun(*python(START + code))
+    assert [it.step for it in sk.ls("run")] == [1, 2]
+
+
+def test_the_command_in_a_ranks_child_asks_for_alone(mpirun):
+    code = """
+    sk.save(rows, "ckpt")
+    if comm.rank == 0:
+        line = f"{sys.executable} -m shardkeep verify ckpt"
+        assert (os.system(line) >> 8, os.system(f"{line} --alone")) == (2, 0)
+    sk.save(rows, "ckpt")
+    """
+    assert "so pass --alone" in mpirun(*python(START + code)).stderr
 
 
 @pytest.mark.parametrize("first_line", ["pass", "from mpi4py import MPI"])
@@ -165,6 +207,6 @@ def test_a_child_of_a_process_that_started_mpi_by_itself_runs_alone():
 
 
 def test_the_command_does_not_wait_for_ever_for_ranks_that_never_run_it():
-    line = f'[ "$PMIX_RANK" = 0 ] && exec {BIN}/shardkeep verify ckpt --timeout 1s; exec sleep 99'
+    line = f'[ "$PMIX_RANK" = 0 ] && exec {BIN}/shardkeep verify ckpt --timeout 1; exec sleep 99'
     said = execute(ROOT / "scripts/mpirun", "-n", 2, "sh", "-c", line, status=2).stderr
     assert "the other ranks did not come" in said and "--alone" in said

@@ -144,6 +144,24 @@ def test_ctrl_c_ends_a_wait_and_the_next_call_works():
     assert sk.read("ckpt") == {"x": 3}
 
 
+def test_ctrl_c_in_a_first_call_fails_the_others_and_leaves_the_store_free():
+    def save():
+        if dist.get_rank() == 1:
+            threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                sk.save({"x": 1}, "ckpt")
+            Path("interrupted").touch()
+        else:
+            while dist.get_rank() == 2 and not os.path.exists("interrupted"):
+                time.sleep(0.01)
+            with pytest.raises(sk.CommunicationError, match="rank 1 was interrupted"):
+                sk.save({"x": 1}, "ckpt")
+        dist.barrier(dist.new_group())
+        sk.save({"x": 2}, "ckpt")
+
+    run(3, save)
+
+
 @pytest.mark.parametrize("wait", ["pending", "step", "save"])
 def test_ctrl_c_leaves_a_background_save_running(wait):
     def save():

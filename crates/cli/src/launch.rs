@@ -23,7 +23,7 @@ pub(crate) fn communicator(
     let (_connecting, connected) = channel::<()>();
     let watch = move || {
         let is_late = |time| connected.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-        if is_late(TIME_TO_NOTE) {
+        if is_late(TIME_TO_NOTE.min(timeout)) {
             writeln!(std::io::stderr(), "note: waiting for {launch} to start MPI; {ADVICE}").ok();
             if is_late(timeout.saturating_sub(TIME_TO_NOTE)) {
                 writeln!(std::io::stderr(), "error: the other ranks did not come; {ADVICE}").ok();

@@ -77,6 +77,10 @@ impl Link {
         self.multiplexer.lock().transport.allows_threads()
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.multiplexer.lock().transport.has_ended()
+    }
+
     /// This rank.
     pub fn rank(&self) -> usize {
         self.rank

@@ -27,6 +27,11 @@ pub trait Transport: Send {
         None
     }
 
+    /// Whether the program has shut down the library that carries the messages.
+    fn has_ended(&self) -> bool {
+        false
+    }
+
     /// Says that some rank has failed, so that shutting down must not wait for the others.
     fn abandon(&mut self) {}
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use shardkeep_comm::Channel;
 
-use crate::background::Background;
+use crate::background::{Background, PendingSaveExt};
+use crate::error::ErrorKind;
 use crate::transfer::SharedNccl;
 #[cfg(feature = "cuda")]
 use crate::{call::Call, error::Result, settings::NcclUse, settings::Settings};
@@ -34,6 +35,14 @@ impl Communicator {
 
     pub fn size(&self) -> usize {
         self.channel.size()
+    }
+
+    /// Waits for the latest background save. Returns whether it lost its ranks, unknown to the caller.
+    pub fn has_unseen_loss(&self) -> bool {
+        let latest = self.background.latest().filter(|save| save.wait_quietly().is_ok());
+        latest.is_some_and(|save| {
+            save.unseen_failure().is_some_and(|it| it.kind() == ErrorKind::Communication)
+        })
     }
 
     /// Starts NCCL with this rank on that GPU, or fails. Collective.

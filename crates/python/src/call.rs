@@ -48,7 +48,9 @@ pub(crate) fn run<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Se
     let result = py.detach(work);
     let Running { interruption, cause, .. } = CALL.replace(outer).expect("the call was set");
     // A failure of logging must not take the place of the call's own error.
-    crate::logging::flush(py).or_else(|error| if result.is_ok() { Err(error) } else { Ok(()) })?;
+    // But Ctrl-C may be raised there.
+    let matters = |error: &PyErr| result.is_ok() || !error.is_instance_of::<PyException>(py);
+    crate::logging::flush(py).or_else(|error| if matters(&error) { Err(error) } else { Ok(()) })?;
     if let Some(interruption) = interruption {
         // The core's error says how far a load or a save had come.
         if let Err(error) = result {

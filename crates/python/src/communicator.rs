@@ -70,6 +70,10 @@ impl Communicator {
         self.is_broken.load(Relaxed)
     }
 
+    fn loses_ranks_in_background(&self, py: Python<'_>) -> PyResult<bool> {
+        self.run(py, |comm| Ok(comm.has_unseen_loss()))
+    }
+
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         call::run(py, || self.comm.close())
     }

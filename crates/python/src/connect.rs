@@ -72,6 +72,7 @@ pub(crate) fn over_mpi(
     comm: isize,
     comm_self: isize,
     byte: isize,
+    tag: i32,
     any_source: i32,
     source_offset: usize,
 ) -> PyResult<Communicator> {
@@ -82,7 +83,7 @@ pub(crate) fn over_mpi(
     // `MPI_THREAD_MULTIPLE`, and has made the communicator for this alone.
     let channel = unsafe {
         MpiLibrary::new(constants, address)
-            .and_then(|it| Channel::over_mpi(it, MpiHandle(comm), true))
+            .and_then(|it| Channel::over_mpi(it, (MpiHandle(comm), tag), true))
     };
     channel.map(Communicator::on).map_err(|error| call::raise(find.py(), &error.into()))
 }

@@ -13,19 +13,28 @@ use crate::call;
 
 /// A value on its way into the core, or out of it.
 #[pyclass(frozen, module = "shardkeep._native")]
-pub(crate) struct Slot(pub(crate) shardkeep_core::Slot);
+pub(crate) struct Slot(
+    pub(crate) shardkeep_core::Slot,
+    /// Whether it has a map with several keys.
+    #[pyo3(get, name = "has_orders")]
+    bool,
+);
 
 #[pymethods]
 impl Slot {
     #[new]
     fn new() -> Self {
-        Self(shardkeep_core::Slot::default())
+        Self(shardkeep_core::Slot::default(), false)
     }
 
     #[staticmethod]
     fn of(value: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let encoded = encode(value, usize::MAX)?.map(|(bytes, digest)| (bytes.into(), digest));
-        Ok(Self(shardkeep_core::Slot::of(encoded.map_err(Into::into))))
+        let mut has_orders = false;
+        let encoded = ValueEncoder::encode(|encoder| {
+            write(encoder, value, usize::MAX, 0).inspect(|_| has_orders = encoder.has_orders())
+        });
+        let encoded = refusal_or_exception(encoded)?.map(|(bytes, digest)| (bytes.into(), digest));
+        Ok(Self(shardkeep_core::Slot::of(encoded.map_err(Into::into)), has_orders))
     }
 
     /// Equal for equal values.
@@ -50,7 +59,8 @@ fn signed(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
 /// A copy of a plain value as a load would give it, but without its long texts and bytes.
 #[pyfunction]
 pub(crate) fn outline(value: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
-    let outline = encode(value, 1 << 16)?.and_then(|(bytes, _)| Value::decode(&bytes));
+    let encoded = ValueEncoder::encode(|encoder| write(encoder, value, 1024, 0));
+    let outline = refusal_or_exception(encoded)?.and_then(|(bytes, _)| Value::decode(&bytes));
     to_python(value.py(), &outline.unwrap_or(Value::None))
 }
 
@@ -73,11 +83,8 @@ impl From<FormatError> for Failure {
     }
 }
 
-fn encode(
-    value: &Bound<'_, PyAny>,
-    longest: usize,
-) -> PyResult<Result<(Vec<u8>, u128), FormatError>> {
-    match ValueEncoder::encode(|encoder| write(encoder, value, longest, 0)) {
+fn refusal_or_exception<T>(outcome: Result<T, Failure>) -> PyResult<Result<T, FormatError>> {
+    match outcome {
         Ok(encoded) => Ok(Ok(encoded)),
         Err(Failure::Refused(error)) => Ok(Err(error)),
         Err(Failure::Raised(error)) => Err(error),

@@ -71,7 +71,7 @@ fn duplicate(original: ffi::MPI_Comm) -> Result<Channel> {
         };
         let library = MpiLibrary::new(constants, MpiLibrary::linked_address)?;
         let allows_threads = query(ffi::MPI_Query_thread) == ffi::RSMPI_THREAD_MULTIPLE;
-        Channel::over_mpi(library, handle(comm), allows_threads)
+        Channel::over_mpi(library, (handle(comm), 0), allows_threads)
     }
 }
 

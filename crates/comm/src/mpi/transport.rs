@@ -15,12 +15,11 @@ use crate::channel::Channel;
 use crate::error::{CommError, Result};
 use crate::transport::{OutgoingMessage, Transport};
 
-const TAG: c_int = 0;
-
 struct Mpi {
     library: MpiLibrary,
     /// It is never freed: freeing is collective, and a peer may be dead.
     comm: MpiHandle,
+    tag: c_int,
     /// The only thread that may call MPI, or `None` with `MPI_THREAD_MULTIPLE`.
     only_thread: Option<ThreadId>,
     sending: Vec<(MpiHandle, OutgoingMessage)>,
@@ -34,10 +33,10 @@ impl Channel {
     /// # Safety
     ///
     /// MPI must be running. `comm` must be an intracommunicator of `library` that returns its
-    /// errors, that nothing else uses, and that is never freed.
+    /// errors, on which nothing else uses `tag`, and that is never freed.
     pub unsafe fn over_mpi(
         library: MpiLibrary,
-        comm: MpiHandle,
+        (comm, tag): (MpiHandle, c_int),
         allows_threads: bool,
     ) -> Result<Self> {
         let (_running, mut rank, mut size) = (running(|| false)?, 0, 0);
@@ -46,7 +45,7 @@ impl Channel {
         watch(&library, drain_dropped)?;
         let only_thread = (!allows_threads).then(|| thread::current().id());
         let transport =
-            Mpi { library, comm, only_thread, sending: Vec::new(), receiving: Vec::new() };
+            Mpi { library, comm, tag, only_thread, sending: Vec::new(), receiving: Vec::new() };
         Ok(Self::new(rank as usize, size as usize, Box::new(transport)))
     }
 }
@@ -72,7 +71,7 @@ impl Mpi {
         unsafe {
             library.improbe(
                 constants.any_source,
-                TAG,
+                self.tag,
                 self.comm,
                 &mut found,
                 &mut message,
@@ -102,7 +101,9 @@ impl Transport for Mpi {
         let (start, len) = (message.bytes.as_ptr(), message.bytes.len() as c_int);
         let (byte, mut request) = (self.library.constants.byte, MpiHandle::default());
         // SAFETY: the message's allocation stays in `sending` until the request has finished.
-        unsafe { self.library.isend(start, len, byte, to as c_int, TAG, self.comm, &mut request) }?;
+        unsafe {
+            self.library.isend(start, len, byte, to as c_int, self.tag, self.comm, &mut request)
+        }?;
         self.sending.push((request, message));
         Ok(())
     }
@@ -131,6 +132,10 @@ impl Transport for Mpi {
 
     fn allows_threads(&self) -> bool {
         self.only_thread.is_none()
+    }
+
+    fn has_ended(&self) -> bool {
+        running(|| false).is_err()
     }
 
     #[cfg(feature = "mpi")]

@@ -72,7 +72,7 @@ impl PendingSave {
     }
 
     /// The failure that the caller has not been given, if there is one yet.
-    pub(super) fn unseen_failure(&self) -> Option<Error> {
+    pub(crate) fn unseen_failure(&self) -> Option<Error> {
         let status = self.0.status.lock();
         status.outcome.as_ref().filter(|_| !status.is_seen)?.as_ref().err().cloned()
     }

@@ -193,6 +193,11 @@ impl Checkpointer {
     }
 
     pub fn finish(mut self) -> Result<Finished> {
+        if self.comm.channel.has_ended() {
+            // The end of MPI waited for the last save, whose outcome is the same on all ranks.
+            self.comm.background.latest().map(|save| save.wait()).transpose()?;
+            return Ok(Finished { stop: false });
+        }
         self.step_votes.read()?;
         self.comm.background.settle(&self.settings)?;
         self.cast(Step::new(self.last_step.unwrap_or(0)));

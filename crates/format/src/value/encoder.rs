@@ -30,6 +30,7 @@ pub struct ValueEncoder {
     len: usize,
     room: usize,
     depth: usize,
+    has_orders: bool,
 }
 
 fn digest(kind: u8, bytes: &[u8]) -> u128 {
@@ -71,7 +72,12 @@ impl ValueEncoder {
     }
 
     fn with_room(room: usize) -> Self {
-        Self { bytes: Vec::new(), len: 0, room, depth: 0 }
+        Self { bytes: Vec::new(), len: 0, room, depth: 0, has_orders: false }
+    }
+
+    /// Whether it has written a map with several keys, whose order the digest leaves out.
+    pub fn has_orders(&self) -> bool {
+        self.has_orders
     }
 
     /// Any value.
@@ -118,7 +124,8 @@ impl ValueEncoder {
     ) -> Result<u128, E> {
         let chain = |a: u128, b: u128| digest(0, [a, b].map(u128::to_le_bytes).as_flattened());
         let (start, mut all, mut key) = (self.len, 0u128, None);
-        for item in items {
+        for (number, item) in items.into_iter().enumerate() {
+            self.has_orders |= kind == Container::Map && number > 1;
             let item = self.nested(ITEM, |encoder| write(encoder, item))?;
             match (kind, key.take()) {
                 (Container::Map, None) => key = Some(item),

@@ -27,7 +27,7 @@ def own_address(other_host: str) -> str:
     for variable in filter(os.environ.get, _VARIABLES):
         if chosen := _chosen(variable):
             # An interface may have several addresses, of which only one joins the hosts.
-            return next((it for it in routes if it in chosen), chosen[0])
+            return next((it for it in (routes if chosen[1:] else ()) if it in chosen), chosen[0])
         # A job that does not use NCCL may have inherited its setting from another cluster.
         if variable != _NCCL:
             raise OSError(f"{variable} is {os.environ[variable]}, which has no usable address")
@@ -47,7 +47,9 @@ def _chosen(variable: str) -> list[str]:
     found = []
     for name, address in _native.interfaces():
         matches = [it == name if is_exact else name.startswith(it) for it in wanted]
-        if any(matches) != excludes and _reaches_other_hosts(address):
+        # Containers that share a network may have different host names, and choose loopback.
+        is_named_loopback = is_exact and not excludes and ipaddress.ip_address(address).is_loopback
+        if any(matches) != excludes and (is_named_loopback or _reaches_other_hosts(address)):
             found.append((0 if excludes else matches.index(True), ":" in address, address))
     return [address for *_, address in sorted(found, key=lambda it: it[:2])]
 

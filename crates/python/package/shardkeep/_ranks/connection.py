@@ -60,11 +60,15 @@ def connected(group: Group, timeout: Timeout) -> Ranks:
 @atexit.register
 def _leave() -> None:
     """Says goodbye before MPI is finalised, which would wait for ranks that wait for this one."""
-    if isinstance(getattr(sys, "last_value", None), CommunicationError):
-        abort_at_exit(1)
+    error = getattr(sys, "last_value", None)
+    is_lost = isinstance(error, CommunicationError)
     while _connected:
         with suppress(Error):
-            _connected.popitem()[1].native.close()
+            native = _connected.popitem()[1].native
+            is_lost |= native.loses_ranks_in_background() or bool(error) and native.is_broken()
+            native.close()
+    if is_lost:
+        abort_at_exit(1)
 
 
 os.register_at_fork(after_in_child=_connected.clear)

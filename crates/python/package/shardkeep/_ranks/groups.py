@@ -75,9 +75,12 @@ def _of_mpi(mpi: Any, comm: Any) -> Group:
     members = mpi.Group.Translate_ranks(group, range(comm.Get_size()), world)
     group.Free()
     world.Free()
-    return Group(
-        "mpi", members, comm.Get_rank(), partial(over_mpi.connect, mpi, comm, tuple(members))
-    )
+    kind: Hashable = "mpi"
+    if mpi.UNDEFINED in members:
+        # Some ranks were spawned or joined later, and have no number in this process's world.
+        kind, members = over_mpi.identity(mpi, comm), range(comm.Get_size())
+    connect = partial(over_mpi.connect, mpi, comm, (kind, tuple(members)))
+    return Group(kind, members, comm.Get_rank(), connect)
 
 
 def _launched() -> Group:

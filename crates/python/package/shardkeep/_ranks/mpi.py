@@ -5,43 +5,76 @@ package links no MPI.
 """
 
 import ctypes
+import functools
 import json
 import sys
+import traceback
 from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 from .. import _native
+from .._errors import CommunicationError
 from .._report import log
 from . import tcp
 from .waits import ticks, timed_out
 
 _MESSAGE_BYTES = 512
+_LEFT_OPEN = (
+    "; a collective is left open on the communicator, and would be matched with the job's next, so "
+)
 # MPI cannot cancel a collective, so one that timed out keeps its buffers.
 _abandoned: list[Any] = []
-# A rank that was late joins the copy that the others began, so they go on waiting for that one.
-_copies: dict[Hashable, tuple[Any, Any]] = {}
+
+
+class _PrivateCopy:
+    """A group's own communicator. Each connection of the group has another tag on it.
+
+    Only making it involves the job's communicator. `Create_group` would leave no collective open
+    there, but Open MPI lets the job's own receives take its messages. What is left waiting is taken
+    up by the next call, so that a rank which was late joins it.
+    """
+
+    def __init__(self, mpi: Any, comm: Any) -> None:
+        self._mpi, self._barrier, self._tag = mpi, None, 0
+        self._own, self._creation = comm.Idup()
+
+    def connect(self, timeout: float) -> _native.Communicator:
+        _wait(self._creation, timeout, f"{_LEFT_OPEN}repeat this call on all ranks, or end the job")
+        mpi, own = self._mpi, self._own
+        own.Set_errhandler(mpi.ERRORS_RETURN)
+        self._barrier = barrier = self._barrier or own.Ibarrier()
+        _wait(barrier, timeout)
+        self._barrier, self._tag = None, self._tag + 1
+        handles = [_handle(mpi, it) for it in (own, mpi.COMM_SELF, mpi.BYTE)]
+        find = functools.partial(_address, [ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)])
+        return _native.over_mpi(find, *handles, self._tag, mpi.ANY_SOURCE, _source_offset(mpi))
+
+
+_copies: dict[Hashable, _PrivateCopy] = {}
 
 
 def connect(mpi: Any, comm: Any, key: Hashable, timeout: float) -> _native.Communicator:
     """Collective."""
-    if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
-        if comm.Get_rank() == 0:
-            log.warning(
-                "MPI was not started with MPI_THREAD_MULTIPLE, which background saves need, "
-                "so the ranks fall back to TCP connections of their own"
-            )
-        return tcp.connect(partial(_exchange, comm), comm.Get_rank(), comm.Get_size(), timeout)
-    if key not in _copies:
-        _copies[key] = comm.Idup()
-    _wait(_copies[key][1], timeout)
-    own = _copies.pop(key)[0]
-    own.Set_errhandler(mpi.ERRORS_RETURN)
-    # The core uses it until MPI ends, and mpi4py warns of one that is dropped without being freed.
-    _abandoned.append(own)
-    handles = [_handle(mpi, it) for it in (own, mpi.COMM_SELF, mpi.BYTE)]
-    find = partial(_address, [ctypes.CDLL(None), ctypes.CDLL(mpi.__file__)])
-    return _native.over_mpi(find, *handles, mpi.ANY_SOURCE, _source_offset(mpi))
+    _watch_finalize(mpi)
+    if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+        if key not in _copies:
+            _copies[key] = _PrivateCopy(mpi, comm)
+        return _copies[key].connect(timeout)
+    if comm.Get_rank() == 0:
+        log.warning(
+            "MPI was not started with MPI_THREAD_MULTIPLE, which background saves need, "
+            "so the ranks fall back to TCP connections of their own"
+        )
+    exchange = functools.partial(_exchange, comm)
+    return tcp.connect(exchange, comm.Get_rank(), comm.Get_size(), timeout)
+
+
+def identity(mpi: Any, comm: Any) -> Hashable:
+    """Unique to a communicator, even after it has been freed and its handle is used again."""
+    if comm.Get_attr(_keyval(mpi)) is None:
+        comm.Set_attr(_keyval(mpi), object())
+    found: Hashable = comm.Get_attr(_keyval(mpi))
+    return found
 
 
 def abort_at_exit(status: int) -> None:
@@ -50,6 +83,23 @@ def abort_at_exit(status: int) -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
+
+
+@functools.cache
+def _keyval(mpi: Any) -> Any:
+    return mpi.Comm.Create_keyval()
+
+
+@functools.cache
+def _watch_finalize(mpi: Any) -> None:
+    """The same for a program that finalizes MPI itself, as in a `finally` clause."""
+
+    def finalizing(*_: Any) -> None:
+        if isinstance(sys.exception(), CommunicationError):
+            traceback.print_exc()
+            mpi.COMM_WORLD.Abort(1)
+
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=finalizing), True)
 
 
 def _address(libraries: list[ctypes.CDLL], name: str) -> int | None:
@@ -73,16 +123,16 @@ def _source_offset(mpi: Any) -> int:
     return _bytes_of(mpi, status).index(marker.to_bytes(4, sys.byteorder))
 
 
-def _wait(request: Any, timeout: float) -> None:
+def _wait(request: Any, timeout: float, advice: str = "") -> None:
     if not any(request.Test() for _ in ticks(timeout)):
-        raise timed_out("some rank", timeout)
+        raise CommunicationError(f"{timed_out('some rank', timeout)}{advice}")
 
 
 def _exchange(comm: Any, message: Any, answers: tcp.Answers, timeout: float) -> Any:
     mine = json.dumps(message).encode().ljust(_MESSAGE_BYTES)
     everyone = bytearray(_MESSAGE_BYTES * comm.Get_size())
     _abandoned.append(transfer := (comm.Iallgather(mine, everyone), mine, everyone))
-    _wait(transfer[0], timeout)
+    _wait(transfer[0], timeout, f"{_LEFT_OPEN}end the job")
     _abandoned.pop()
     starts = range(0, len(everyone), _MESSAGE_BYTES)
     messages = [json.loads(everyone[at : at + _MESSAGE_BYTES]) for at in starts]

@@ -2,27 +2,30 @@
 
 The store outlives restarts, so it may have the keys of an earlier meeting. A counter says which
 meeting is the next. Rank 0 begins by calling that one off, since it cannot tell old keys from new,
-and the ranks that were early come again. Each rank makes a few requests, however long it waits.
+and the ranks that were early come again.
+
+The ranks poll, since a blocking wait would hold the client that the job shares. They do that more
+rarely the longer they wait and the more they are, so the load on the store stays bounded.
 """
 
-import datetime
 import hashlib
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from .._errors import CommunicationError
 from .tcp import Answers
-from .waits import ticks, timed_out
+from .waits import in_thread, ticks, timed_out
 
-# A wait holds the store's client, which the job shares, and goes on after Ctrl-C for this long.
-_LONGEST_WAIT = 60.0
+# About the most requests in a second that all waiting ranks make together.
+_POLLS_PER_SECOND = 1000
 # After the deadline, the time for finding out who is missing.
 _GRACE = 2.0
+# The exchanges of one meeting.
+_ROUNDS = 2
 
 
 def label_of(members: Sequence[int], purpose: str) -> str:
@@ -36,7 +39,7 @@ class StoreMeeting:
         self._store, self._rank, self._size = store, rank, size
         self._counter = f"shardkeep/{label}"
         self._number, self._round = 0, 0
-        self._is_given_up = False
+        self._given_up = threading.Event()
 
     def exchange(self, message: Any, answers: Answers, timeout: float) -> Any:
         def work() -> Any:
@@ -47,16 +50,26 @@ class StoreMeeting:
             except RuntimeError as error:
                 raise CommunicationError(f"torch.distributed's store failed: {error}") from error
 
+        # The store's calls have no deadline when its host has vanished.
+        result = in_thread(work)
         try:
-            answer = _on_another_thread(work, timeout)
+            if not wait([result], min(timeout + _GRACE, threading.TIMEOUT_MAX)).done:
+                raise CommunicationError(
+                    f"torch.distributed's store was silent for {timeout:g}s: its host, "
+                    "which is usually that of rank 0, is dead or cut off"
+                )
         except BaseException:
-            self._is_given_up = True
+            # A thread that returns from torch while Python exits would abort the process.
+            self._given_up.set()
+            wait([result], 1)
             raise
+        answer = result.result()
         self._round += 1
         return answer
 
-    def _key(self, kind: str, rank: int = 0) -> str:
-        return f"{self._counter}/{self._number}/{self._round}/{kind}/{rank}"
+    def _key(self, kind: str, rank: int = 0, round: int | None = None) -> str:
+        round = self._round if round is None else round
+        return f"{self._counter}/{self._number}/{round}/{kind}/{rank}"
 
     def _answer_all(self, answers: list[Any]) -> None:
         keys = [self._key("answer", rank) for rank in range(1, self._size)]
@@ -72,18 +85,21 @@ class StoreMeeting:
         for _ in ticks(timeout):
             while came < len(keys) and self._store.check([keys[came]]):
                 came += 1
-            if came == len(keys) or self._is_given_up:
+            if came == len(keys) or self._given_up.is_set():
                 break
             if awaited != came + 1:
                 self._store.set(self._key("awaited"), str(awaited := came + 1))
         if self._round == 0:
             self._store.add(self._counter, 1)
-        if came < len(keys):
-            error = timed_out(f"rank {came + 1}", timeout)
-            said = "rank 0 was interrupted" if self._is_given_up else str(error)
+        messages = [message, *map(json.loads, self._store.multi_get(keys[:came]) if came else ())]
+        if came < len(keys) or None in messages:
+            said = str(timed_out(f"rank {came + 1}", timeout))
+            if self._given_up.is_set() or came == len(keys):
+                left = 0 if self._given_up.is_set() else messages.index(None)
+                said = f"rank {left} was interrupted, or gave up waiting"
             self._answer_all([{"error": said}] * self._size)
-            raise error
-        each = answers([message, *map(json.loads, self._store.multi_get(keys))])
+            raise CommunicationError(said)
+        each = answers(messages)
         self._answer_all([{"answer": it} for it in each])
         return each[0]
 
@@ -94,6 +110,9 @@ class StoreMeeting:
         while True:
             self._store.set(self._key("message", self._rank), json.dumps(message))
             if not self._wait(key := self._key("answer", self._rank), deadline):
+                # Rank 0 may have this rank's message already, and must not wait for its next.
+                left = [self._key("message", self._rank, it) for it in range(self._round, _ROUNDS)]
+                self._store.multi_set(left, [json.dumps(None)] * len(left))
                 is_known = self._store.check([key := self._key("awaited")])
                 raise timed_out(f"rank {int(self._store.get(key)) if is_known else 0}", timeout)
             if (reply := json.loads(self._store.get(key))) is None:
@@ -104,32 +123,11 @@ class StoreMeeting:
                 return reply["answer"]
 
     def _wait(self, key: str, deadline: float) -> bool:
-        while (left := deadline - time.monotonic()) > 0 and not self._is_given_up:
-            with suppress(RuntimeError):
-                self._store.wait([key], datetime.timedelta(seconds=min(left, _LONGEST_WAIT) + 0.01))
-                return True
-            # A timeout and a broken store raise alike, but only the latter raises again.
+        shortest = pause = self._size / _POLLS_PER_SECOND
+        while not self._given_up.wait(max(0, min(pause, deadline - time.monotonic()))):
             if self._store.check([key]):
                 return True
+            if time.monotonic() > deadline:
+                break
+            pause = min(2 * pause, 1 + shortest)
         return False
-
-
-def _on_another_thread(work: Callable[[], Any], timeout: float) -> Any:
-    """The store's calls have no deadline when its host has vanished, and ignore Ctrl-C."""
-    result: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, name="shardkeep-meeting", daemon=True)
-    thread.start()
-    thread.join(min(timeout + _GRACE, threading.TIMEOUT_MAX))
-    if not result.done():
-        raise CommunicationError(
-            f"torch.distributed's store was silent for {timeout:g}s: its host, "
-            "which is usually that of rank 0, is dead or cut off"
-        )
-    return result.result()

@@ -1,7 +1,10 @@
 """Waiting for other ranks under a deadline, before there is a connection."""
 
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 from .._errors import CommunicationError
 
@@ -12,6 +15,20 @@ def ticks(timeout: float) -> Iterator[None]:
     while (waited := time.monotonic() - started) < timeout:
         yield
         time.sleep(min(waited / 16 + 1e-4, 0.2))
+
+
+def in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """For a call that has no deadline of its own, and ignores Ctrl-C. It may be left behind."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="shardkeep-meeting", daemon=True).start()
+    return result
 
 
 def timed_out(who: str, timeout: float) -> CommunicationError:

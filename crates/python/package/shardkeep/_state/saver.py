@@ -67,7 +67,7 @@ class Saver(Walk):
         if (slot := plain(item)) is None:
             return False
         self.value(slot, spot, is_empty=is_empty)
-        if self.leaves.ranks.size > 1 and (orders := orders_of(outline(item))):
+        if self.leaves.ranks.size > 1 and slot.has_orders and (orders := orders_of(outline(item))):
             self.attribute(spot, KEY_ORDERS, orders)
         return True
 

@@ -1,6 +1,7 @@
 //! Plans a save and a load for thousands of simulated ranks, and counts what that costs each rank.
 
 use shardkeep_comm::Link;
+use shardkeep_format::Catalog;
 use shardkeep_tests::agreement::Traffic;
 use shardkeep_tests::allocations::Counting;
 use shardkeep_tests::giant::{Imaginary, Job, Sharding, holders};
@@ -19,9 +20,12 @@ fn median(mut numbers: Vec<f64>) -> f64 {
 }
 
 /// Each size's costs to rank 0 and to the last rank. The ranks between pass on what rank 0 does.
-fn saves(sharding: Sharding) {
+/// Returns the catalogs.
+fn saves(sharding: Sharding) -> [Catalog; 3] {
     let jobs = SIZES.map(|size| Job::new(size, sharding));
-    let agreements = jobs.each_ref().map(Job::agree);
+    let agreements = std::thread::scope(|scope| {
+        jobs.each_ref().map(|job| scope.spawn(|| job.agree())).map(|it| it.join().unwrap())
+    });
     for is_first in [true, false] {
         let (mut before, ranks) = (None, SIZES.map(|size| if is_first { 0 } else { size - 1 }));
         // The sizes take turns, so that a slow spell of the machine falls on all.
@@ -43,6 +47,7 @@ fn saves(sharding: Sharding) {
             println!();
         }
     }
+    agreements.map(|it| it.plan_on(0).unwrap().catalog)
 }
 
 fn main() {
@@ -51,7 +56,7 @@ fn main() {
         "Seconds are a rank's own computing, as the median of {ROUNDS}, with no network or disk."
     );
     println!("sharding  ranks   rank{}", COLUMNS.map(|it| format!("{it:>15}")).concat());
-    [Sharding::Rules, Sharding::Boxes, Sharding::Fsdp1].into_iter().for_each(saves);
+    let [catalogs, ..] = [Sharding::Rules, Sharding::Boxes, Sharding::Fsdp1].map(saves);
 
     let loader = Job::new(12_288, Sharding::Rules);
     println!(
@@ -59,9 +64,9 @@ fn main() {
         loader.size
     );
     println!(" ranks   commit  load's plan  manifest MB  files opened");
-    for size in SIZES {
+    for (size, catalog) in SIZES.into_iter().zip(catalogs) {
         let job = Job::new(size, Sharding::Rules);
-        let (checkpoint, committing) = Imaginary::save(job.agree().plan_on(0).unwrap().catalog);
+        let (checkpoint, committing) = Imaginary::save(catalog);
         let ((opened, planning), needed) =
             (checkpoint.load(&loader, 5000), holders(&job, &loader, 5000));
         assert!(opened.is_subset(&needed));

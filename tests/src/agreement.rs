@@ -2,12 +2,13 @@
 //!
 //! Each rank's messages are made and merged as in a job, and counted, but none is sent.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use shardkeep_comm::Link;
 use shardkeep_core::{
-    Contents, Result, SavePlan, Schemas, Sendable, Settings, State, decode, encode, files_of,
-    joined,
+    Contents, Result, SavePlan, Schema, Schemas, Sendable, Settings, State, decode, encode,
+    files_of, joined,
 };
 use shardkeep_format::Catalog;
 
@@ -55,7 +56,27 @@ impl<'a, F: Fn(usize) -> State<'a>> Agreement<F> {
     pub fn simulate(size: usize, state_of: F) -> Result<Self> {
         let [mut meeting, mut traffic] = [(); 2].map(|()| vec![Traffic::default(); size]);
         reduce(&mut meeting, &|_| Ok(vec![[0u8; ADDRESS_BYTES]]), &joined)?;
-        let schema = |rank| Ok(Schemas::of(&contents(&state_of(rank), rank, size)?.schema, rank));
+        // Making a state is the slow part, so each rank's values are kept for the last round. Ranks
+        // that have the same names are those of one pipeline stage.
+        let (values, names) =
+            (RefCell::new(vec![Vec::new(); size]), RefCell::new(Vec::<Schema>::new()));
+        let stages = RefCell::new(vec![0; size]);
+        let schema = |rank| {
+            let state = state_of(rank);
+            let Contents { schema, data, .. } = contents(&state, rank, size)?;
+            let own =
+                data.iter().enumerate().filter_map(|(at, it)| Some((at, it.value()?.clone())));
+            values.borrow_mut()[rank] = own.collect();
+            let (message, names) = (Schemas::of(&schema, rank), &mut *names.borrow_mut());
+            let is_same = |it: &Schema| {
+                it.leaves.iter().map(|it| &it.path).eq(schema.leaves.iter().map(|it| &it.path))
+            };
+            stages.borrow_mut()[rank] = names.iter().position(is_same).unwrap_or_else(|| {
+                names.push(schema);
+                names.len() - 1
+            });
+            Ok(message)
+        };
         let schemas = reduce(&mut traffic, &schema, &Schemas::merge)?;
         let first = contents(&state_of(0), 0, size)?.schema;
         let plan = SavePlan::new(decode(&schemas.result)?, &first, 0, size)?;
@@ -64,10 +85,11 @@ impl<'a, F: Fn(usize) -> State<'a>> Agreement<F> {
         let (sums, flags) = (encode(&vec![u128::MAX; differs.len()]).len(), encode(&differs).len());
         (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| sums));
         (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| flags));
-        let announce = |rank| {
-            let state = state_of(rank);
-            let Contents { schema, data, .. } = contents(&state, rank, size)?;
-            Ok(plan.announce((rank, &plan.positions_in(&schema)), |at| data[at].value(), &differs))
+        let positions = Vec::from_iter(names.borrow().iter().map(|it| plan.positions_in(it)));
+        let announce = |rank: usize| {
+            let own = &values.borrow()[rank];
+            let value = |at| own.binary_search_by_key(&at, |it| it.0).ok().map(|it| &own[it].1);
+            Ok(plan.announce((rank, &positions[stages.borrow()[rank]]), value, &differs))
         };
         let announced = reduce(&mut traffic, &announce, &joined)?;
         Ok(Self { size, state_of, meeting, traffic, schemas, announced })

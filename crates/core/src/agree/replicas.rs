@@ -12,7 +12,7 @@ use shardkeep_layout::Region;
 use crate::call::Call;
 use crate::error::Result;
 use crate::memory::{Block, packed};
-use crate::plan::{MergedForm, SavePlan, batches};
+use crate::plan::{HeldBoxes, MergedForm, SavePlan, batches};
 use crate::state::Data;
 
 /// Declared replicas in larger boxes than this are sampled.
@@ -40,6 +40,7 @@ pub(super) fn differing_leaves(
 ) -> Result<Vec<bool>> {
     let (rank, fully) = (call.rank(), call.settings.compare_fully);
     let (mut sums, mut replicas) = (vec![0u128; plan.leaves.len()], Vec::new());
+    let mut boxes = HeldBoxes::new(rank);
     for (position, (leaf, own)) in plan.leaves.iter().zip(&plan.own).enumerate() {
         match (&leaf.form, own.map(|at| &data[at])) {
             (MergedForm::Value { is_per_rank: false }, Some(Data::Value((_, digest)))) => {
@@ -50,10 +51,9 @@ pub(super) fn differing_leaves(
                 MergedForm::Tensor { shape, distribution, is_declared, .. },
                 Some(Data::Blocks(blocks)),
             ) => {
-                let held =
-                    distribution.held(shape, rank).into_iter().filter(|held| held.copies > 1);
+                let held = boxes.of(distribution, shape).iter().filter(|held| held.copies > 1);
                 let weights: HashMap<_, _> =
-                    held.map(|it| (it.region, weight(it.copy, it.copies))).collect();
+                    held.map(|it| (it.region.clone(), weight(it.copy, it.copies))).collect();
                 let fully = fully || !is_declared;
                 let weighted = |it| Some((position, *weights.get(Block::region(it))?, it, fully));
                 replicas.extend(blocks.iter().filter_map(weighted));

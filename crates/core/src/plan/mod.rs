@@ -2,6 +2,7 @@
 //! without touching tensors, storage or other ranks.
 
 mod batches;
+mod held;
 mod load;
 mod names;
 mod save;
@@ -11,6 +12,7 @@ mod tilings;
 mod transfer;
 
 pub use batches::batches;
+pub(crate) use held::HeldBoxes;
 pub use load::{Copies, Findings, LoadPlan, LoadSource, Remarks, TiedBoxes, ValueSource};
 pub use names::NameIndex;
 pub use save::{

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_format::{
     Array, Catalog, Content, DType, KeyPath, Leaf, Owners, PerRank, Reason, Stack, Value,
 };
-use shardkeep_layout::{Distribution, Mesh, Part, Region, Rule};
+use shardkeep_layout::{Dims, Distribution, Mesh, Part, Region, Rule};
 
 use super::files::spread_replicas;
 use super::merge::{MergedForm, MergedLeaf, line_over};
@@ -30,6 +30,8 @@ struct Builder {
     held: Vec<HeldArray>,
     /// The position in this rank's schema of the leaf that is being added.
     own: Option<usize>,
+    /// The first array of each kind. Choosing a tile reads all boxes, of which there may be thousands.
+    kinds: HashMap<(*const Distribution, DType, Dims), Array>,
 }
 
 impl SavePlan {
@@ -41,7 +43,8 @@ impl SavePlan {
     ) -> Result<(Catalog, Vec<HeldArray>)> {
         let Self { rank, world_size, ref leaves, .. } = *self;
         let catalog = Catalog::new(main_mesh(leaves, world_size));
-        let mut builder = Builder { rank, catalog, held: Vec::new(), own: None };
+        let mut builder =
+            Builder { rank, catalog, held: Vec::new(), own: None, kinds: HashMap::new() };
         announced.sort_unstable_by_key(|it| (it.leaf, it.rank));
         let (mut announced, mut lines) =
             (announced.chunk_by(|a, b| a.leaf == b.leaf), HashMap::new());
@@ -133,7 +136,10 @@ impl Builder {
                 Content::PerRank(self.per_rank(stacks))
             }
             MergedForm::Tensor { dtype, shape, distribution, .. } => {
-                Content::Tensor(self.array(Array::new(*dtype, shape, distribution.clone())))
+                let kind = self.kinds.entry((Arc::as_ptr(distribution), *dtype, shape.clone()));
+                let array =
+                    kind.or_insert_with(|| Array::new(*dtype, shape, distribution.clone())).clone();
+                Content::Tensor(self.array(array))
             }
         };
         if let (Content::PerRank(per_rank), true) = (&mut content, differs) {

@@ -7,6 +7,8 @@ use std::ops::Range;
 use shardkeep_format::{Array, Catalog};
 use shardkeep_layout::{Distribution, Grid, Region, Spread};
 
+use crate::plan::held::HeldBoxes;
+
 /// A rank starts another file after this much, which keeps each index small.
 const FILE_BYTES: usize = 8 << 30;
 /// Each chunk also counts as this much towards a file, to bound their number.
@@ -55,9 +57,9 @@ impl TileRange {
 
 /// The tiles that `rank` stores.
 fn ranges_of(catalog: &Catalog, rank: usize) -> Vec<TileRange> {
-    let mut ranges = Vec::new();
+    let (mut ranges, mut boxes) = (Vec::new(), HeldBoxes::new(rank));
     for (position, array) in catalog.arrays.iter().enumerate() {
-        for held in array.distribution.held(&array.shape, rank) {
+        for held in boxes.of(&array.distribution, &array.shape) {
             let grid = Grid::new(&held.region, &array.tile);
             let tiles = array.spread.tiles_of(held.copy, grid.count(), held.copies);
             let tile_bytes = (held.region.len() * array.dtype.size()).div_ceil(grid.count());

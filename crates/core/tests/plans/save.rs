@@ -96,3 +96,16 @@ fn schemas_that_do_not_fit_together_are_refused() {
         refusal(&|rank| vec![tensor("w", &[5], Place::Boxes(vec![Region::new([3 * rank], [2])]))]);
     assert!(gap.starts_with("w: "), "{gap}");
 }
+
+#[test]
+fn a_rule_that_fits_one_leaf_is_checked_again_for_another_shape_or_other_ranks() {
+    let refusal = |leaves: &dyn Fn(usize) -> Vec<LeafSchema>| {
+        save_plan(0, 3, leaves).err().expect("it was accepted").to_string()
+    };
+    // Rank 2 has no row of "a", so it may leave that out.
+    let (a, b) = (tensor("a", &[2], rows(3)), |len| tensor("b", &[len], rows(3)));
+    let longer = refusal(&|rank| if rank < 2 { vec![a.clone(), b(3)] } else { Vec::new() });
+    assert!(longer.starts_with("b: its layout puts it on rank 2"), "{longer}");
+    let fewer = refusal(&|rank| [a.clone(), b(2)][..2 - rank].to_vec());
+    assert!(fewer.starts_with("b: its layout puts it on rank 1"), "{fewer}");
+}

@@ -62,6 +62,8 @@ struct Distributions {
     all: HashSet<Arc<Distribution>>,
     /// By the shape, and the tables that they were made from.
     by_tables: HashMap<(Dims, Vec<*const BoxTable>), Arc<Distribution>>,
+    /// The rules that were checked, each with its shape and the shared list of a leaf's ranks.
+    checked: HashSet<(*const Distribution, Dims, *const [usize])>,
 }
 
 impl Distributions {
@@ -71,6 +73,21 @@ impl Distributions {
             self.all.insert(distribution.clone());
             distribution
         })
+    }
+
+    fn of_rule(
+        &mut self,
+        rule: &Rule,
+        shape: &Dims,
+        ranks: &[usize],
+        world_size: usize,
+    ) -> Result<Arc<Distribution>> {
+        let distribution = self.shared(Distribution::Rule(rule.clone()));
+        let key = || (Arc::as_ptr(&distribution), shape.clone(), std::ptr::from_ref(ranks));
+        if ranks.len() < world_size && self.checked.insert(key()) {
+            check_holders(rule, shape, ranks, world_size)?;
+        }
+        Ok(distribution)
     }
 
     fn of_boxes(
@@ -201,7 +218,7 @@ fn merge_leaf(
             distributions.shared(Distribution::Rule(Rule::replicated(line_over(ranks, world_size))))
         }
         Place::Rule(rule) if is_uniform => {
-            distributions.shared(by_rule(rule, &shape, ranks, world_size)?)
+            distributions.of_rule(rule, &shape, ranks, world_size)?
         }
         _ => distributions.of_boxes(declarations, &shape)?,
     };
@@ -244,27 +261,20 @@ fn copies(declarations: &[Declaration<'_>], has_diverged: bool) -> MergedForm {
 }
 
 /// Checks that each rank to which the rule gives a box is among `ranks`.
-fn by_rule(
-    rule: &Rule,
-    shape: &[usize],
-    ranks: &[usize],
-    world_size: usize,
-) -> Result<Distribution> {
+fn check_holders(rule: &Rule, shape: &[usize], ranks: &[usize], world_size: usize) -> Result<()> {
     let distribution = Distribution::Rule(rule.clone());
-    if ranks.len() < world_size {
-        let in_mesh =
-            rule.mesh.listed_ranks().map_or_else(|| (0..world_size).collect(), <[usize]>::to_vec);
-        let is_absent = |rank: &usize| {
-            ranks.binary_search(rank).is_err() && !distribution.held(shape, *rank).is_empty()
-        };
-        let absent: Vec<_> = in_mesh.into_iter().filter(is_absent).collect();
-        ensure!(
-            absent.is_empty(),
-            "its layout puts it on {}, whose state lacks it",
-            describe_ranks(&absent)
-        );
-    }
-    Ok(distribution)
+    let in_mesh =
+        rule.mesh.listed_ranks().map_or_else(|| (0..world_size).collect(), <[usize]>::to_vec);
+    let is_absent = |rank: &usize| {
+        ranks.binary_search(rank).is_err() && !distribution.held(shape, *rank).is_empty()
+    };
+    let absent: Vec<_> = in_mesh.into_iter().filter(is_absent).collect();
+    ensure!(
+        absent.is_empty(),
+        "its layout puts it on {}, whose state lacks it",
+        describe_ranks(&absent)
+    );
+    Ok(())
 }
 
 fn by_boxes(declarations: &[Declaration<'_>], shape: &[usize]) -> Result<Distribution> {

@@ -2,7 +2,6 @@
 //!
 //! Each rank's messages are made and merged as in a job, and counted, but none is sent.
 
-use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use shardkeep_comm::Link;
@@ -55,29 +54,28 @@ impl<'a, F: Fn(usize) -> State<'a>> Agreement<F> {
     /// Replicas are taken to be equal.
     pub fn simulate(size: usize, state_of: F) -> Result<Self> {
         let [mut meeting, mut traffic] = [(); 2].map(|()| vec![Traffic::default(); size]);
-        reduce(&mut meeting, &|_| Ok(vec![[0u8; ADDRESS_BYTES]]), &joined)?;
+        reduce(&mut meeting, &mut |_| Ok(vec![[0u8; ADDRESS_BYTES]]), &joined)?;
         // Making a state is the slow part, so each rank's values are kept for the last round. Ranks
         // that have the same names are those of one pipeline stage.
-        let (values, names) =
-            (RefCell::new(vec![Vec::new(); size]), RefCell::new(Vec::<Schema>::new()));
-        let stages = RefCell::new(vec![0; size]);
-        let schema = |rank| {
+        let (mut values, mut stages) = (vec![Vec::new(); size], vec![0; size]);
+        let mut stage_schemas = Vec::<Schema>::new();
+        let mut schema = |rank| {
             let state = state_of(rank);
             let Contents { schema, data, .. } = contents(&state, rank, size)?;
             let own =
                 data.iter().enumerate().filter_map(|(at, it)| Some((at, it.value()?.clone())));
-            values.borrow_mut()[rank] = own.collect();
-            let (message, names) = (Schemas::of(&schema, rank), &mut *names.borrow_mut());
+            values[rank] = own.collect();
+            let message = Schemas::of(&schema, rank);
             let is_same = |it: &Schema| {
                 it.leaves.iter().map(|it| &it.path).eq(schema.leaves.iter().map(|it| &it.path))
             };
-            stages.borrow_mut()[rank] = names.iter().position(is_same).unwrap_or_else(|| {
-                names.push(schema);
-                names.len() - 1
+            stages[rank] = stage_schemas.iter().position(is_same).unwrap_or_else(|| {
+                stage_schemas.push(schema);
+                stage_schemas.len() - 1
             });
             Ok(message)
         };
-        let schemas = reduce(&mut traffic, &schema, &Schemas::merge)?;
+        let schemas = reduce(&mut traffic, &mut schema, &Schemas::merge)?;
         let first = contents(&state_of(0), 0, size)?.schema;
         let plan = SavePlan::new(decode(&schemas.result)?, &first, 0, size)?;
         let differs = vec![false; plan.own.len()];
@@ -85,13 +83,13 @@ impl<'a, F: Fn(usize) -> State<'a>> Agreement<F> {
         let (sums, flags) = (encode(&vec![u128::MAX; differs.len()]).len(), encode(&differs).len());
         (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| sums));
         (0..size).for_each(|rank| count_children(&mut traffic, rank, |_| flags));
-        let positions = Vec::from_iter(names.borrow().iter().map(|it| plan.positions_in(it)));
-        let announce = |rank: usize| {
-            let own = &values.borrow()[rank];
+        let positions = Vec::from_iter(stage_schemas.iter().map(|it| plan.positions_in(it)));
+        let mut announce = |rank: usize| {
+            let own = &values[rank];
             let value = |at| own.binary_search_by_key(&at, |it| it.0).ok().map(|it| &own[it].1);
-            Ok(plan.announce((rank, &positions[stages.borrow()[rank]]), value, &differs))
+            Ok(plan.announce((rank, &positions[stages[rank]]), value, &differs))
         };
-        let announced = reduce(&mut traffic, &announce, &joined)?;
+        let announced = reduce(&mut traffic, &mut announce, &joined)?;
         Ok(Self { size, state_of, meeting, traffic, schemas, announced })
     }
 
@@ -139,7 +137,7 @@ fn count_children(traffic: &mut [Traffic], rank: usize, len: impl Fn(usize) -> u
 
 fn reduce<T: Sendable>(
     traffic: &mut [Traffic],
-    part: &impl Fn(usize) -> Result<T>,
+    part: &mut impl FnMut(usize) -> Result<T>,
     combine: &impl Fn(T, T) -> T,
 ) -> Result<Round> {
     let parts = children(traffic, 0, part, combine)?;
@@ -152,7 +150,7 @@ fn reduce<T: Sendable>(
 fn children<T: Sendable>(
     traffic: &mut [Traffic],
     rank: usize,
-    part: &impl Fn(usize) -> Result<T>,
+    part: &mut impl FnMut(usize) -> Result<T>,
     combine: &impl Fn(T, T) -> T,
 ) -> Result<Vec<Vec<u8>>> {
     let ranks = Link::children_of(rank, traffic.len());

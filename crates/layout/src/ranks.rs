@@ -43,7 +43,7 @@ impl RankList {
 
 impl PartialEq for RankList {
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other) || self.digest == other.digest && self.ranks == other.ranks
+        self.digest == other.digest && self.ranks == other.ranks
     }
 }
 

@@ -85,7 +85,7 @@ impl Distributions {
         let distribution = self.shared(Distribution::Rule(rule.clone()));
         let key = || (Arc::as_ptr(&distribution), shape.clone(), std::ptr::from_ref(ranks));
         if ranks.len() < world_size && self.checked.insert(key()) {
-            check_holders(rule, shape, ranks, world_size)?;
+            check_holders(&distribution, &rule.mesh, shape, ranks, world_size)?;
         }
         Ok(distribution)
     }
@@ -260,11 +260,15 @@ fn copies(declarations: &[Declaration<'_>], has_diverged: bool) -> MergedForm {
     MergedForm::Copies { by_form: copies, has_diverged }
 }
 
-/// Checks that each rank to which the rule gives a box is among `ranks`.
-fn check_holders(rule: &Rule, shape: &[usize], ranks: &[usize], world_size: usize) -> Result<()> {
-    let distribution = Distribution::Rule(rule.clone());
-    let in_mesh =
-        rule.mesh.listed_ranks().map_or_else(|| (0..world_size).collect(), <[usize]>::to_vec);
+/// Checks that each rank of `mesh` to which `distribution` gives a box is among `ranks`.
+fn check_holders(
+    distribution: &Distribution,
+    mesh: &Mesh,
+    shape: &[usize],
+    ranks: &[usize],
+    world_size: usize,
+) -> Result<()> {
+    let in_mesh = mesh.listed_ranks().map_or_else(|| (0..world_size).collect(), <[usize]>::to_vec);
     let is_absent = |rank: &usize| {
         ranks.binary_search(rank).is_err() && !distribution.held(shape, *rank).is_empty()
     };
